@@ -1,0 +1,1 @@
+//! Finds CUDA and NCCL, or builds NCCL, for nccl-sys.

@@ -1,0 +1,1 @@
+//! Raw bindings to NVIDIA's NCCL.

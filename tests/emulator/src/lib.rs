@@ -1,0 +1,1 @@
+//! The CUDA driver and NCCL calls that nccl uses, on host memory.
