@@ -1,1 +1,37 @@
-//! The CUDA driver and NCCL calls that nccl uses, on host memory.
+//! The CUDA driver and NCCL entry points that `nccl` uses, on host memory, so that tests and
+//! examples run without a GPU. It sits beneath the real cudarc and `nccl-sys`. It is a test aid
+//! and never a back end: call [`install_if_no_gpu`] first thing in `main`.
+//!
+//! # Strictness
+//!
+//! Each stream runs on a thread of its own, and memory is checked when the stream gets to the
+//! access. What a GPU would let pass in silence prints a line that starts with `nccl-emulator:`
+//! and ends the process with [`VIOLATION_STATUS`]:
+//!
+//! - an access outside an allocation, after its release, or to another device's memory;
+//! - a destroyed stream, event, graph or communicator, or two threads in one communicator;
+//! - releasing registered memory, or destroying a communicator that has registrations;
+//! - communicating on a suspended or finalized communicator, or on another device's stream.
+//!
+//! Fresh memory holds junk. Calls that do not match across ranks hang until they are aborted.
+//! Ranks in different processes talk over TCP, on loopback unless `NCCL_SOCKET_IFNAME` names
+//! another interface. The sockets and their threads belong to the process, not to a communicator.
+//!
+//! # Settings
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `NCCL_EMULATOR_DEVICES` | How many devices of 1 GiB there are (default 2). `0` is a driver with no GPU. |
+//! | `NCCL_EMULATOR_VERSION` | The NCCL version to report, such as `2.15.5`. Later functions are absent. |
+//! | `NCCL_EMULATOR_FAIL` | `ncclAllReduce=3` makes that function return status 3. `ncclAllReduce=3@2` lets two calls through first. Separate several with commas. |
+//!
+//! NCCL's own `NCCL_COMM_BLOCKING`, `NCCL_HOSTID` and `NCCL_MULTI_RANK_GPU_ENABLE` apply too.
+
+mod boundary;
+mod cuda;
+mod install;
+mod nccl;
+mod settings;
+
+pub use boundary::{VIOLATION_STATUS, inside_call};
+pub use install::{has_gpu, install_if_no_gpu, is_installed};

@@ -1,0 +1,158 @@
+//! Contexts, and which one each thread has current.
+
+use std::cell::RefCell;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+
+use super::stream::{Kind, Stream};
+use super::{Result, Status, answer, call, capture, device};
+use crate::boundary::{Handle, Handles, Ptr, lock};
+use crate::settings::SETTINGS;
+
+pub struct Context {
+    pub device: i32,
+    pub is_primary: bool,
+    /// Every stream that has a worker, destroyed ones with work left included.
+    pub streams: Mutex<Vec<Arc<Stream>>>,
+    null_stream: OnceLock<Arc<Stream>>,
+}
+
+pub static CONTEXTS: Handles<Context> = Handles::new("context");
+
+/// Primary contexts live for ever, as they do once NCCL has used them.
+static PRIMARY: LazyLock<Vec<Handle>> = LazyLock::new(|| {
+    (0..SETTINGS.devices)
+        .map(|device| create(device, true))
+        .collect()
+});
+
+thread_local! {
+    static CURRENT: std::cell::Cell<Handle> = const { std::cell::Cell::new(0) };
+    /// The contexts beneath the current one. Never dropped, so usable while the thread exits.
+    static PUSHED: ManuallyDrop<RefCell<Vec<Handle>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+}
+
+fn create(device: i32, is_primary: bool) -> Handle {
+    CONTEXTS.add(Context {
+        device,
+        is_primary,
+        streams: Mutex::default(),
+        null_stream: OnceLock::new(),
+    })
+}
+
+pub fn primary(device: i32) -> Arc<Context> {
+    CONTEXTS.get(PRIMARY[device as usize])
+}
+
+pub fn current() -> Result<Arc<Context>> {
+    match CURRENT.get() {
+        0 => Err(Status::INVALID_CONTEXT),
+        handle => Ok(CONTEXTS.get(handle)),
+    }
+}
+
+impl Context {
+    pub fn null_stream(self: &Arc<Self>) -> Arc<Stream> {
+        self.null_stream
+            .get_or_init(|| Stream::start(self, Kind::Null))
+            .clone()
+    }
+
+    pub fn synchronize(&self) -> Result {
+        capture::forbid_in(self)?;
+        let tails: Vec<_> = lock(&self.streams).iter().map(Stream::tail).collect();
+        tails.iter().for_each(|tail| tail.wait());
+        Ok(())
+    }
+}
+
+pub extern "C" fn cuDevicePrimaryCtxRetain(out: Ptr<Handle>, device: i32) -> Status {
+    answer(out, || Ok(PRIMARY[device::checked(device)? as usize]))
+}
+
+pub extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Status {
+    call(|| device::checked(device).map(drop))
+}
+
+pub extern "C" fn cuCtxCreate_v2(out: Ptr<Handle>, _flags: u32, device: i32) -> Status {
+    answer(out, || {
+        let context = create(device::checked(device)?, false);
+        cuCtxPushCurrent_v2(context);
+        Ok(context)
+    })
+}
+
+pub extern "C" fn cuCtxCreate_v3(
+    out: Ptr<Handle>,
+    _affinity: usize,
+    _count: i32,
+    flags: u32,
+    device: i32,
+) -> Status {
+    cuCtxCreate_v2(out, flags, device)
+}
+
+pub extern "C" fn cuCtxCreate_v4(
+    out: Ptr<Handle>,
+    _parameters: usize,
+    flags: u32,
+    device: i32,
+) -> Status {
+    cuCtxCreate_v2(out, flags, device)
+}
+
+pub extern "C" fn cuCtxDestroy_v2(context: Handle) -> Status {
+    call(|| {
+        if let Some(stream) = CONTEXTS.remove(context).null_stream.get() {
+            stream.close();
+        }
+        if CURRENT.get() == context {
+            pop();
+        }
+        Ok(())
+    })
+}
+
+pub extern "C" fn cuCtxGetCurrent(out: Ptr<Handle>) -> Status {
+    answer(out, || Ok(CURRENT.get()))
+}
+
+pub extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
+    call(|| {
+        if context != 0 {
+            CONTEXTS.get(context);
+        }
+        CURRENT.set(context);
+        Ok(())
+    })
+}
+
+pub extern "C" fn cuCtxPushCurrent_v2(context: Handle) -> Status {
+    call(|| {
+        CONTEXTS.get(context);
+        PUSHED.with(|pushed| pushed.borrow_mut().push(CURRENT.replace(context)));
+        Ok(())
+    })
+}
+
+fn pop() -> Handle {
+    CURRENT.replace(PUSHED.with(|pushed| pushed.borrow_mut().pop().unwrap_or(0)))
+}
+
+pub extern "C" fn cuCtxPopCurrent_v2(out: Ptr<Handle>) -> Status {
+    answer(out, || current().map(|_| pop()))
+}
+
+pub extern "C" fn cuCtxGetDevice(out: Ptr<i32>) -> Status {
+    answer(out, || Ok(current()?.device))
+}
+
+pub extern "C" fn cuCtxSynchronize() -> Status {
+    call(|| current()?.synchronize())
+}
+
+pub extern "C" fn cuCtxGetStreamPriorityRange(least: Ptr<i32>, greatest: Ptr<i32>) -> Status {
+    least.set(0);
+    answer(greatest, || current().map(|_| -5))
+}

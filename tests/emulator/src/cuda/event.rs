@@ -1,0 +1,113 @@
+//! Events.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use super::context::{self, Context};
+use super::stream::{Mark, Point, resolve};
+use super::{Result, Status, answer, call, capture};
+use crate::boundary::{Handle, Handles, Ptr, lock};
+
+const DISABLE_TIMING: u32 = 2;
+
+struct Event {
+    context: Arc<Context>,
+    timed: bool,
+    last: Mutex<Option<Record>>,
+}
+
+#[derive(Clone)]
+struct Record {
+    mark: Mark,
+    time: Arc<OnceLock<Instant>>,
+}
+
+static EVENTS: Handles<Event> = Handles::new("event");
+
+fn last_record(event: Handle) -> Option<Record> {
+    lock(&EVENTS.get(event).last).clone()
+}
+
+/// The point that the host must wait for, unless the event was never recorded.
+fn host_point(event: Handle) -> Result<Option<Point>> {
+    let point = match last_record(event).map(|record| record.mark) {
+        Some(Mark::Captured(position)) => return Err(capture::spoil(&position)),
+        Some(Mark::Live(point)) => Some(point),
+        None => None,
+    };
+    capture::forbid_by_mode().map(|()| point)
+}
+
+pub extern "C" fn cuEventCreate(out: Ptr<Handle>, flags: u32) -> Status {
+    let timed = flags & DISABLE_TIMING == 0;
+    answer(out, || {
+        Ok(EVENTS.add(Event {
+            context: context::current()?,
+            timed,
+            last: Mutex::default(),
+        }))
+    })
+}
+
+pub extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
+    call(|| {
+        EVENTS.remove(event);
+        Ok(())
+    })
+}
+
+pub extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
+    call(|| {
+        let (event, stream) = (EVENTS.get(event), resolve(stream)?);
+        if !Arc::ptr_eq(&event.context, &stream.context) {
+            return Err(Status::INVALID_HANDLE);
+        }
+        let time = Arc::new(OnceLock::new());
+        if event.timed && capture::position(&stream)?.is_none() {
+            let time = time.clone();
+            stream.run(move || _ = time.set(Instant::now()))?;
+        }
+        *lock(&event.last) = Some(Record {
+            mark: stream.mark()?,
+            time,
+        });
+        Ok(())
+    })
+}
+
+pub extern "C" fn cuEventQuery(event: Handle) -> Status {
+    call(|| match host_point(event)? {
+        Some(point) if !point.is_reached() => Err(Status::NOT_READY),
+        _ => Ok(()),
+    })
+}
+
+pub extern "C" fn cuEventSynchronize(event: Handle) -> Status {
+    call(|| host_point(event).map(|point| point.iter().for_each(Point::wait)))
+}
+
+pub extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Status {
+    call(|| {
+        let stream = resolve(stream)?;
+        last_record(event).map_or(Ok(()), |record| stream.wait_for(&record.mark))
+    })
+}
+
+pub extern "C" fn cuEventElapsedTime(out: Ptr<f32>, start: Handle, end: Handle) -> Status {
+    let time = |event| {
+        let record = last_record(event).filter(|_| EVENTS.get(event).timed);
+        record
+            .ok_or(Status::INVALID_HANDLE)?
+            .time
+            .get()
+            .copied()
+            .ok_or(Status::NOT_READY)
+    };
+    answer(out, || {
+        Ok(time(end)?.duration_since(time(start)?).as_secs_f32() * 1e3)
+    })
+}
+
+pub extern "C" fn cuEventElapsedTime_v2(out: Ptr<f32>, start: Handle, end: Handle) -> Status {
+    cuEventElapsedTime(out, start, end)
+}

@@ -1,0 +1,220 @@
+//! Device memory, and the check on every access to it.
+//!
+//! Device addresses are not host addresses and are never reused, so a stale pointer cannot land
+//! in a newer allocation, and the host faults if it follows one.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Mutex;
+
+use super::{Result, Status};
+use crate::boundary::{lock, violation};
+
+pub const DEVICE_BYTES: usize = 1 << 30;
+pub const JUNK: u8 = 0xa5;
+
+const FIRST_ADDRESS: u64 = 1 << 48;
+const SPACING: u64 = 2 << 20;
+const FREES_REMEMBERED: usize = 4096;
+
+/// The allocator that a block came from, and must go back to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Origin {
+    Driver,
+    Nccl,
+    /// Pinned host memory, which the host and every device can reach.
+    Host,
+}
+
+#[derive(Clone, Copy)]
+pub struct Allocation {
+    pub start: u64,
+    pub len: usize,
+    pub device: i32,
+    pub origin: Origin,
+}
+
+struct Block {
+    allocation: Allocation,
+    /// Wide elements, so that pinned memory is aligned for any type.
+    storage: Vec<u128>,
+    registrations: usize,
+}
+
+struct Heap {
+    blocks: BTreeMap<u64, Block>,
+    freed: VecDeque<Range<u64>>,
+    next: u64,
+    used: BTreeMap<i32, usize>,
+}
+
+static HEAP: Mutex<Heap> = Mutex::new(Heap {
+    blocks: BTreeMap::new(),
+    freed: VecDeque::new(),
+    next: FIRST_ADDRESS,
+    used: BTreeMap::new(),
+});
+
+impl Heap {
+    fn block(&mut self, what: &str, device: i32, address: u64, len: usize) -> &mut Block {
+        let access = || format!("{what} of {len} bytes at {address:#x} on device {device}");
+        let nearest = self
+            .blocks
+            .range_mut(..=address)
+            .next_back()
+            .map(|(_, block)| block);
+        let within =
+            |block: &&mut Block| address - block.allocation.start <= block.allocation.len as u64;
+        let Some(block) = nearest.filter(within) else {
+            if self.freed.iter().any(|range| range.contains(&address)) {
+                violation!("use after free: {}", access());
+            }
+            violation!("outside every allocation: {}", access());
+        };
+        let Allocation {
+            start,
+            len: size,
+            device: owner,
+            origin,
+        } = block.allocation;
+        if len > size - (address - start) as usize {
+            violation!(
+                "outside the allocation of {size} bytes at {start:#x}: {}",
+                access()
+            );
+        }
+        if owner != device && origin != Origin::Host {
+            violation!("another device's memory (device {owner}): {}", access());
+        }
+        block
+    }
+}
+
+pub fn allocate(device: i32, len: usize, origin: Origin) -> Result<u64> {
+    let mut heap = lock(&HEAP);
+    let used = heap.used.entry(device).or_default();
+    if len > DEVICE_BYTES - *used {
+        return Err(Status::OUT_OF_MEMORY);
+    }
+    *used += len;
+    let mut storage = vec![u128::from_ne_bytes([JUNK; 16]); len.div_ceil(16).max(1)];
+    let start = if origin == Origin::Host {
+        storage.as_mut_ptr() as u64
+    } else {
+        heap.next
+    };
+    heap.next += (len as u64).next_multiple_of(SPACING) + SPACING;
+    let allocation = Allocation {
+        start,
+        len,
+        device,
+        origin,
+    };
+    heap.blocks.insert(
+        start,
+        Block {
+            allocation,
+            storage,
+            registrations: 0,
+        },
+    );
+    Ok(start)
+}
+
+pub fn free(address: u64, origin: Origin) {
+    if address == 0 {
+        return;
+    }
+    let mut heap = lock(&HEAP);
+    let Some(Block {
+        allocation,
+        registrations,
+        ..
+    }) = heap.blocks.remove(&address)
+    else {
+        violation!("{address:#x} was freed twice, or is not the start of an allocation");
+    };
+    if allocation.origin != origin {
+        violation!(
+            "{address:#x} came from the {:?} allocator and went back to the {origin:?} one",
+            allocation.origin
+        );
+    }
+    if registrations > 0 {
+        violation!("{address:#x} was freed while it is registered with a communicator");
+    }
+    *heap.used.entry(allocation.device).or_default() -= allocation.len;
+    heap.freed.truncate(FREES_REMEMBERED);
+    heap.freed
+        .push_front(address..address + allocation.len as u64);
+}
+
+pub fn free_bytes(device: i32) -> usize {
+    DEVICE_BYTES - lock(&HEAP).used.get(&device).unwrap_or(&0)
+}
+
+pub fn find(address: u64) -> Option<Allocation> {
+    let allocation = lock(&HEAP)
+        .blocks
+        .range(..=address)
+        .next_back()?
+        .1
+        .allocation;
+    (address - allocation.start < allocation.len as u64).then_some(allocation)
+}
+
+/// A range of memory as one device sees it. `what` names the operation in a report.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub what: &'static str,
+    pub device: i32,
+    pub address: u64,
+    pub len: usize,
+}
+
+impl Span {
+    pub fn new(what: &'static str, device: i32, address: u64, len: usize) -> Self {
+        Self {
+            what,
+            device,
+            address,
+            len,
+        }
+    }
+
+    /// Ends the process unless all of the span is live memory that its device can reach.
+    fn access<R>(&self, body: impl FnOnce(&mut [u8]) -> R) -> R {
+        if self.len == 0 {
+            return body(&mut []);
+        }
+        let mut heap = lock(&HEAP);
+        let block = heap.block(self.what, self.device, self.address, self.len);
+        let offset = (self.address - block.allocation.start) as usize;
+        let bytes = block.storage.as_mut_ptr().cast::<u8>();
+        // SAFETY: `block` checked that the range lies in the storage, and the heap is locked.
+        body(unsafe { std::slice::from_raw_parts_mut(bytes.add(offset), self.len) })
+    }
+
+    pub fn check(&self) {
+        self.access(|_| ());
+    }
+
+    pub fn read(&self) -> Vec<u8> {
+        self.access(|bytes| bytes.to_vec())
+    }
+
+    pub fn write(&self, data: &[u8]) {
+        self.access(|bytes| bytes.copy_from_slice(data));
+    }
+
+    pub fn fill(&self, value: u8) {
+        self.access(|bytes| bytes.fill(value));
+    }
+
+    /// Adds to, or takes from, the registrations that forbid freeing the allocation.
+    pub fn count_registration(&self, change: isize) {
+        let mut heap = lock(&HEAP);
+        let block = heap.block(self.what, self.device, self.address, self.len);
+        block.registrations = block.registrations.saturating_add_signed(change);
+    }
+}

@@ -1,0 +1,38 @@
+//! The CUDA driver.
+
+#![allow(non_snake_case)]
+
+pub mod capture;
+pub mod context;
+pub mod device;
+pub mod event;
+pub mod graph;
+pub mod heap;
+pub mod kernels;
+pub mod memory;
+pub mod module;
+pub mod status;
+pub mod stream;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use status::Status;
+
+pub type Result<T = ()> = std::result::Result<T, Status>;
+
+static INITIALIZED: AtomicBool = AtomicBool::new(false);
+
+/// Runs the body of an entry point that needs `cuInit` first.
+fn call(body: impl FnOnce() -> Result) -> Status {
+    if !INITIALIZED.load(Ordering::Relaxed) {
+        return Status::NOT_INITIALIZED;
+    }
+    crate::boundary::inside(body)
+        .err()
+        .unwrap_or(Status::SUCCESS)
+}
+
+/// The same for one that only answers a question.
+fn answer<T: Copy>(out: crate::boundary::Ptr<T>, body: impl FnOnce() -> Result<T>) -> Status {
+    call(|| body().map(|value| out.set(value)))
+}

@@ -1,0 +1,88 @@
+//! Modules and kernel launches. The image is ignored: a kernel's name selects its host model.
+
+use std::sync::{Arc, Mutex};
+
+use super::context::{self, Context};
+use super::kernels::{KERNELS, Kernel, Launch};
+use super::stream::resolve;
+use super::{Status, answer, call};
+use crate::boundary::{Handle, Handles, Ptr, lock};
+
+struct Module {
+    context: Arc<Context>,
+    functions: Mutex<Vec<Handle>>,
+}
+
+static MODULES: Handles<Module> = Handles::new("module");
+static FUNCTIONS: Handles<(Arc<Context>, &Kernel)> = Handles::new("function");
+
+pub extern "C" fn cuModuleLoadData(out: Ptr<Handle>, _image: Ptr<u8>) -> Status {
+    answer(out, || {
+        Ok(MODULES.add(Module {
+            context: context::current()?,
+            functions: Mutex::default(),
+        }))
+    })
+}
+
+pub extern "C" fn cuModuleUnload(module: Handle) -> Status {
+    call(|| {
+        for &function in lock(&MODULES.remove(module).functions).iter() {
+            FUNCTIONS.remove(function);
+        }
+        Ok(())
+    })
+}
+
+pub extern "C" fn cuModuleGetFunction(out: Ptr<Handle>, module: Handle, name: Ptr<u8>) -> Status {
+    answer(out, || {
+        let (module, name) = (MODULES.get(module), name.string());
+        let kernel = KERNELS
+            .iter()
+            .find(|kernel| kernel.name == name)
+            .ok_or(Status::NOT_FOUND)?;
+        let function = FUNCTIONS.add((module.context.clone(), kernel));
+        lock(&module.functions).push(function);
+        Ok(function)
+    })
+}
+
+pub extern "C" fn cuLaunchKernel(
+    function: Handle,
+    grid_x: u32,
+    grid_y: u32,
+    grid_z: u32,
+    block_x: u32,
+    block_y: u32,
+    block_z: u32,
+    _shared_bytes: u32,
+    stream: Handle,
+    parameters: Ptr<Ptr<u8>>,
+    _extra: usize,
+) -> Status {
+    call(|| {
+        let (function, stream) = (FUNCTIONS.get(function), resolve(stream)?);
+        let kernel = function.1;
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        if !Arc::ptr_eq(&function.0, &stream.context) {
+            return Err(Status::INVALID_HANDLE);
+        }
+        let threads: u128 = block.map(u128::from).iter().product();
+        if grid.contains(&0) || !(1..=1024).contains(&threads) {
+            return Err(Status::INVALID_VALUE);
+        }
+        let pointers = parameters.read(kernel.parameter_sizes.len());
+        let parameters = pointers.iter().zip(kernel.parameter_sizes);
+        let parameters = parameters
+            .map(|(pointer, &size)| pointer.read(size))
+            .collect();
+        let launch = Launch {
+            name: kernel.name,
+            device: stream.device(),
+            grid,
+            block,
+            parameters,
+        };
+        stream.run(move || (kernel.run)(&launch))
+    })
+}

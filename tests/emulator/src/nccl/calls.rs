@@ -1,0 +1,420 @@
+//! The entry points that communicate: their argument checks and size rules.
+
+use super::comm::{Claim, Comm};
+use super::inbox::lane;
+use super::operation::{Collective, Operation};
+use super::reduce::{DataType, Operator};
+use super::status::{Status, refuse};
+use super::{Result, current_device, group, grouped_call, launch, registration, require};
+use crate::boundary::{Handle, Ptr, violation};
+use crate::cuda::heap::Span;
+
+/// Checks the communicator, and queues the operation that `describe` makes, if any.
+fn issue(
+    function: &str,
+    comm: Handle,
+    stream: Handle,
+    describe: impl FnOnce(&Comm) -> Result<Option<Operation>>,
+) -> Status {
+    grouped_call(function, || {
+        let comm = Claim::any(comm)?;
+        let described = check_usable(function, &comm).and_then(|()| describe(&comm));
+        if let (Err(status), false) = (&described, comm.blocking) {
+            comm.state().status = *status;
+        }
+        match described? {
+            Some(operation @ Operation::Collective(_)) if comm.size() == 1 => {
+                if current_device()? != comm.device {
+                    violation!("{function} on one rank ran while another device was current");
+                }
+                launch::launch(comm.clone(), vec![(stream, operation)])?;
+            }
+            Some(operation) => group::queue(comm, stream, operation),
+            None => {}
+        }
+        Ok(())
+    })
+}
+
+fn check_usable(function: &str, comm: &Comm) -> Result {
+    comm.check_ready()?;
+    let state = comm.state();
+    if state.suspended || state.finalized {
+        violation!("{function} was called on a suspended or finalized communicator");
+    }
+    if state.revoked {
+        refuse(Status::INVALID_USAGE, "the communicator was revoked")
+    } else {
+        Ok(())
+    }
+}
+
+/// Like NCCL, this wraps around instead of checking for overflow.
+fn span(
+    function: &'static str,
+    comm: &Comm,
+    address: u64,
+    count: usize,
+    data_type: DataType,
+) -> Result<Span> {
+    Ok(Span::new(
+        function,
+        comm.device,
+        address,
+        count.wrapping_mul(data_type.size()?),
+    ))
+}
+
+/// Which ranks have a buffer, and how long it is.
+#[derive(Clone, Copy)]
+enum Side {
+    /// Every rank has `count` elements.
+    All,
+    /// Every rank has `count` elements for each rank.
+    AllWide,
+    Root(i32),
+    RootWide(i32),
+}
+
+impl Side {
+    fn is_wide(self) -> bool {
+        matches!(self, Self::AllWide | Self::RootWide(_))
+    }
+
+    fn root(self, comm: &Comm) -> Result<Option<usize>> {
+        match self {
+            Self::Root(root) | Self::RootWide(root) => comm.peer(root).map(Some),
+            Self::All | Self::AllWide => Ok(None),
+        }
+    }
+}
+
+fn collective(
+    function: &'static str,
+    [(from, source), (to, target)]: [(u64, Side); 2],
+    (count, data_type, operator): (usize, DataType, Option<u32>),
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    issue(function, comm, stream, |comm| {
+        let buffer = |address, side: Side| -> Result<Option<Span>> {
+            let count = count.wrapping_mul(if side.is_wide() { comm.size() } else { 1 });
+            let present = side.root(comm)?.is_none_or(|root| root == comm.rank());
+            Ok(Some(span(function, comm, address, count, data_type)?).filter(|_| present))
+        };
+        let (input, output, collector) = (
+            buffer(from, source)?,
+            buffer(to, target)?,
+            target.root(comm)?,
+        );
+        if let (Some(input), Some(output)) = (input, output) {
+            check_overlap(
+                comm.rank(),
+                input,
+                output,
+                source.is_wide() && target.is_wide(),
+            );
+        }
+        let root = source.root(comm)?.or(collector).unwrap_or(0);
+        // Handles of user-made operators differ from rank to rank.
+        let agreed = [
+            count,
+            data_type.0 as usize,
+            operator.map_or(0, |code| code.min(5) as usize),
+            root,
+        ];
+        let operator = operator
+            .map(|code| Operator::resolve(comm, code, data_type))
+            .transpose()?;
+        let signature = lane(function, &agreed.map(|value| value as u64));
+        let scatters = source.is_wide();
+        let collective = Collective {
+            signature,
+            data_type,
+            input,
+            scatters,
+            collector,
+            operator,
+            output,
+        };
+        Ok((count > 0).then_some(Operation::Collective(collective)))
+    })
+}
+
+/// Buffers may overlap only in place: the shorter is this rank's part of the longer.
+fn check_overlap(rank: usize, input: Span, output: Span, never_in_place: bool) {
+    let (short, long) = if input.len <= output.len {
+        (input, output)
+    } else {
+        (output, input)
+    };
+    let end = |span: Span| span.address.saturating_add(span.len as u64);
+    let offset = if short.len == long.len {
+        0
+    } else {
+        rank.wrapping_mul(short.len)
+    };
+    let in_place = !never_in_place && short.address.wrapping_sub(long.address) == offset as u64;
+    if short.address < end(long) && long.address < end(short) && !in_place {
+        violation!("the buffers of {} overlap, but not in place", input.what);
+    }
+}
+
+pub extern "C" fn ncclAllReduce(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    operator: u32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    let sides = [(from, Side::All), (to, Side::All)];
+    collective(
+        "ncclAllReduce",
+        sides,
+        (count, data_type, Some(operator)),
+        comm,
+        stream,
+    )
+}
+
+pub extern "C" fn ncclReduce(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    operator: u32,
+    root: i32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    let sides = [(from, Side::All), (to, Side::Root(root))];
+    collective(
+        "ncclReduce",
+        sides,
+        (count, data_type, Some(operator)),
+        comm,
+        stream,
+    )
+}
+
+pub extern "C" fn ncclReduceScatter(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    operator: u32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    let sides = [(from, Side::AllWide), (to, Side::All)];
+    collective(
+        "ncclReduceScatter",
+        sides,
+        (count, data_type, Some(operator)),
+        comm,
+        stream,
+    )
+}
+
+pub extern "C" fn ncclBroadcast(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    root: i32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    let sides = [(from, Side::Root(root)), (to, Side::All)];
+    collective(
+        "ncclBroadcast",
+        sides,
+        (count, data_type, None),
+        comm,
+        stream,
+    )
+}
+
+pub extern "C" fn ncclBcast(
+    buffer: u64,
+    count: usize,
+    data_type: DataType,
+    root: i32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    ncclBroadcast(buffer, buffer, count, data_type, root, comm, stream)
+}
+
+pub extern "C" fn ncclAllGather(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    let sides = [(from, Side::All), (to, Side::AllWide)];
+    collective(
+        "ncclAllGather",
+        sides,
+        (count, data_type, None),
+        comm,
+        stream,
+    )
+}
+
+pub extern "C" fn ncclAlltoAll(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    let sides = [(from, Side::AllWide), (to, Side::AllWide)];
+    collective(
+        "ncclAlltoAll",
+        sides,
+        (count, data_type, None),
+        comm,
+        stream,
+    )
+}
+
+pub extern "C" fn ncclGather(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    root: i32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    let sides = [(from, Side::All), (to, Side::RootWide(root))];
+    collective("ncclGather", sides, (count, data_type, None), comm, stream)
+}
+
+pub extern "C" fn ncclScatter(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    root: i32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    let sides = [(from, Side::RootWide(root)), (to, Side::All)];
+    collective("ncclScatter", sides, (count, data_type, None), comm, stream)
+}
+
+pub extern "C" fn ncclSend(
+    from: u64,
+    count: usize,
+    data_type: DataType,
+    peer: i32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    issue("ncclSend", comm, stream, |comm| {
+        let input = span("ncclSend", comm, from, count, data_type)?;
+        Ok(Some(Operation::Send {
+            peer: comm.peer(peer)?,
+            input,
+        }))
+    })
+}
+
+pub extern "C" fn ncclRecv(
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    peer: i32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    issue("ncclRecv", comm, stream, |comm| {
+        let output = span("ncclRecv", comm, to, count, data_type)?;
+        Ok(Some(Operation::Recv {
+            peer: comm.peer(peer)?,
+            output,
+        }))
+    })
+}
+
+fn signal_index(index: i32, context: i32, flags: u32) -> Result<u64> {
+    require(
+        (index, context, flags) == (0, 0, 0),
+        "sigIdx, ctx and flags must be 0",
+    )
+    .map(|()| index as u64)
+}
+
+pub extern "C" fn ncclPutSignal(
+    from: u64,
+    count: usize,
+    data_type: DataType,
+    peer: i32,
+    window: Handle,
+    offset: usize,
+    index: i32,
+    context: i32,
+    flags: u32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    issue("ncclPutSignal", comm, stream, |comm| {
+        let (peer, input) = (
+            comm.peer(peer)?,
+            span("ncclPutSignal", comm, from, count, data_type)?,
+        );
+        let address = registration::put_target(comm, input, window, peer, offset)?;
+        Ok(Some(Operation::Signal {
+            peer,
+            index: signal_index(index, context, flags)?,
+            input,
+            address,
+        }))
+    })
+}
+
+pub extern "C" fn ncclSignal(
+    peer: i32,
+    index: i32,
+    context: i32,
+    flags: u32,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    issue("ncclSignal", comm, stream, |comm| {
+        let (peer, input) = (comm.peer(peer)?, Span::new("ncclSignal", comm.device, 0, 0));
+        Ok(Some(Operation::Signal {
+            peer,
+            index: signal_index(index, context, flags)?,
+            input,
+            address: 0,
+        }))
+    })
+}
+
+pub extern "C" fn ncclWaitSignal(
+    count: i32,
+    descriptors: Ptr<[i32; 4]>,
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    issue("ncclWaitSignal", comm, stream, |comm| {
+        require(count > 0, "there must be at least one descriptor")?;
+        let mut signals = Vec::new();
+        for [times, peer, index, context] in descriptors.read(count as usize) {
+            require(times > 0, "opCnt must be positive")?;
+            signals.extend(vec![
+                (comm.peer(peer)?, signal_index(index, context, 0)?);
+                times as usize
+            ]);
+        }
+        Ok(Some(Operation::WaitSignal(signals)))
+    })
+}

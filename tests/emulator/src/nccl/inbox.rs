@@ -1,0 +1,166 @@
+//! Where a rank's messages wait for it.
+//!
+//! A message travels on a lane, a hash of all that both sides must agree on. When they disagree,
+//! each waits on a lane that the other never uses, which is how mismatched calls hang.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::{Arc, Condvar, Mutex};
+
+use super::network::{self, Message, Payload, Process};
+use super::status::{Status, refuse};
+use super::{Result, hash, to_bytes};
+use crate::boundary::{lock, wait_until};
+use crate::cuda::heap::Span;
+
+pub fn lane(purpose: &str, details: &[u64]) -> u64 {
+    hash(purpose.bytes().chain(to_bytes(details)))
+}
+
+/// A message to wait for.
+#[derive(Clone, Copy)]
+pub struct Expected {
+    pub process: Process,
+    pub source: usize,
+    pub lane: u64,
+}
+
+pub struct Inbox {
+    pub id: u64,
+    device: i32,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    lanes: HashMap<(usize, u64), VecDeque<Payload>>,
+    /// Messages still on their way out. A wait covers them, so that a process may exit after it.
+    unsent: BTreeMap<Process, usize>,
+    interrupted: bool,
+}
+
+static INBOXES: Mutex<BTreeMap<u64, Arc<Inbox>>> = Mutex::new(BTreeMap::new());
+
+pub fn deliver(message: Message) {
+    let Some(inbox) = lock(&INBOXES).get(&message.target).cloned() else {
+        return;
+    };
+    let Message {
+        source,
+        lane,
+        store_at,
+        mut payload,
+        ..
+    } = message;
+    if store_at != 0 {
+        Span::new("ncclPutSignal", inbox.device, store_at, payload.len()).write(&payload);
+        payload = Payload::default();
+    }
+    inbox.update(|state| {
+        state
+            .lanes
+            .entry((source, lane))
+            .or_default()
+            .push_back(payload)
+    });
+}
+
+pub fn wake_all() {
+    lock(&INBOXES)
+        .values()
+        .for_each(|inbox| inbox.update(|_| ()));
+}
+
+struct Receipt(Arc<Inbox>, Process);
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.0
+            .update(|state| *state.unsent.entry(self.1).or_default() -= 1);
+    }
+}
+
+impl Inbox {
+    pub fn open(device: i32) -> Arc<Self> {
+        let inbox = Arc::new(Self {
+            id: network::random(),
+            device,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        lock(&INBOXES).insert(inbox.id, inbox.clone());
+        inbox
+    }
+
+    pub fn close(&self) {
+        lock(&INBOXES).remove(&self.id);
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut lock(&self.state));
+        self.changed.notify_all();
+    }
+
+    /// While set, every wait gives up.
+    pub fn set_interrupted(&self, interrupted: bool) {
+        self.update(|state| state.interrupted = interrupted);
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        lock(&self.state).interrupted
+    }
+
+    pub fn wait_for_interrupt(&self) {
+        drop(wait_until(&self.state, &self.changed, |state| {
+            state.interrupted
+        }));
+    }
+
+    pub fn send(self: &Arc<Self>, to: Process, message: Message) {
+        *lock(&self.state).unsent.entry(to).or_default() += 1;
+        network::send(to, message, Receipt(self.clone(), to));
+    }
+
+    /// Waits for all of `expected`. Fails when interrupted, or when a sender's process is gone.
+    pub fn receive(&self, expected: &[Expected]) -> Result<Vec<Payload>> {
+        let mut received = vec![None; expected.len()];
+        let mut outcome = Ok(());
+        drop(wait_until(&self.state, &self.changed, |state| {
+            if state.interrupted {
+                outcome = Err(Status::INTERNAL_ERROR);
+                return true;
+            }
+            let mut complete = true;
+            for (slot, from) in received.iter_mut().zip(expected) {
+                if slot.is_none() {
+                    *slot = state.take(from);
+                }
+                if slot.is_none() && network::is_dead(from.process) {
+                    let message =
+                        format!("the process of rank {} closed its connection", from.source);
+                    outcome = refuse(Status::remote_error(), &message);
+                    return true;
+                }
+                complete &= slot.is_some()
+                    && state
+                        .unsent
+                        .get(&from.process)
+                        .is_none_or(|&count| count == 0);
+            }
+            complete
+        }));
+        outcome.map(|()| received.into_iter().flatten().collect())
+    }
+}
+
+impl State {
+    fn take(&mut self, from: &Expected) -> Option<Payload> {
+        let key = (from.source, from.lane);
+        let queue = self.lanes.get_mut(&key)?;
+        let payload = queue.pop_front();
+        if queue.is_empty() {
+            self.lanes.remove(&key);
+        }
+        payload
+    }
+}

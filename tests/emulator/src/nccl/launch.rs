@@ -1,0 +1,166 @@
+//! Connects to peers and puts a communicator's operations into a stream, as one kernel.
+
+use std::sync::Arc;
+
+use super::Result;
+use super::comm::Comm;
+use super::inbox::Expected;
+use super::network::Payload;
+use super::operation::Operation;
+use super::status::{Status, refuse};
+use crate::boundary::{Handle, violation};
+use crate::cuda::stream::{self, Stream};
+use crate::cuda::{capture, context, heap};
+
+/// Operations, each with the stream that it was issued on.
+pub type Batch = Vec<(Handle, Operation)>;
+
+pub fn connect_and_launch(batches: Vec<(Arc<Comm>, Batch)>) -> Result {
+    for (comm, batch) in &batches {
+        let own: isize = batch
+            .iter()
+            .map(|(_, operation)| operation.self_balance(comm.rank()))
+            .sum();
+        if own != 0 {
+            return refuse(
+                Status::INVALID_USAGE,
+                "a send to self needs its receive in the same group",
+            );
+        }
+    }
+    // Every communicator calls out before any waits, so that one thread can drive several ranks.
+    let answers: Vec<_> = batches
+        .iter()
+        .map(|(comm, batch)| call_new_peers(comm, batch))
+        .collect();
+    for ((comm, _), expected) in batches.iter().zip(answers) {
+        if !expected.is_empty() {
+            comm.inbox.receive(&expected)?;
+        }
+    }
+    batches
+        .into_iter()
+        .try_for_each(|(comm, batch)| launch(comm, batch))
+}
+
+fn call_new_peers(comm: &Comm, batch: &Batch) -> Vec<Expected> {
+    let mut expected = Vec::new();
+    for (peer, [out, back]) in batch
+        .iter()
+        .flat_map(|(_, operation)| operation.connections(comm))
+    {
+        if comm.state().connected.insert((peer, out)) {
+            comm.send(peer, out, Payload::default());
+            expected.push(comm.expect(peer, back));
+        }
+    }
+    expected
+}
+
+pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
+    let mut streams: Vec<Arc<Stream>> = Vec::new();
+    for (handle, _) in &batch {
+        let stream = stream::resolve_in(*handle, || Ok(context::primary(comm.device)))?;
+        if stream.device() != comm.device || !stream.context.is_primary {
+            violation!(
+                "the stream is not in the primary context of the communicator's device {}",
+                comm.device
+            );
+        }
+        if streams.iter().all(|known| known.id != stream.id) {
+            streams.push(stream);
+        }
+    }
+    let capture_of = |stream: &Stream| capture::position(stream).map(|at| at.map(|at| at.capture));
+    let (first, others) = (&streams[0], &streams[1..]);
+    let capture = capture_of(first)?;
+    for other in others {
+        if capture_of(other)? != capture {
+            return refuse(
+                Status::INVALID_USAGE,
+                "a group's streams must all be in one capture, or in none",
+            );
+        }
+        first.wait_for(&other.mark()?)?;
+    }
+    comm.state().captured += usize::from(capture.is_some());
+    let operations = batch.into_iter().map(|(_, operation)| operation).collect();
+    let kernel = Arc::new(Kernel {
+        comm,
+        operations,
+        captured: capture.is_some(),
+    });
+    first.submit(Arc::new(move || {
+        let (kernel, mut state) = (kernel.clone(), kernel.comm.state());
+        let ticket = state.tickets;
+        state.tickets += 1;
+        Box::new(move || kernel.run(ticket))
+    }))?;
+    Ok(others
+        .iter()
+        .try_for_each(|other| other.wait_for(&first.mark()?))?)
+}
+
+struct Kernel {
+    comm: Arc<Comm>,
+    operations: Vec<Operation>,
+    captured: bool,
+}
+
+impl Kernel {
+    fn run(&self, ticket: u64) {
+        let comm = &self.comm;
+        comm.wait_until(|state| state.kernels_finished == ticket);
+        if comm.state().suspended {
+            violation!("a kernel ran on a suspended communicator");
+        }
+        // The buffers must be live from the kernel's start to its end.
+        let check_buffers = || {
+            self.operations
+                .iter()
+                .flat_map(Operation::buffers)
+                .for_each(|span| span.check())
+        };
+        check_buffers();
+        if comm.inbox.is_interrupted() || self.communicate().is_err() {
+            self.operations
+                .iter()
+                .filter_map(Operation::output)
+                .for_each(|span| span.fill(heap::JUNK));
+        }
+        check_buffers();
+        comm.update(|state| state.kernels_finished += 1);
+    }
+
+    /// Starts every operation before it waits for any, so that they progress together.
+    fn communicate(&self) -> Result {
+        let comm = &self.comm;
+        let expected: Vec<_> = self
+            .operations
+            .iter()
+            .map(|operation| operation.start(comm))
+            .collect();
+        let received = comm
+            .inbox
+            .receive(&expected.concat())
+            .inspect_err(|&status| {
+                if status == Status::remote_error() {
+                    comm.state().lost_peer = true;
+                    comm.inbox.wait_for_interrupt();
+                }
+            })?;
+        let mut rest = &received[..];
+        for (operation, expected) in self.operations.iter().zip(expected) {
+            operation.finish(comm, rest.split_off(..expected.len()).unwrap());
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        if self.captured {
+            self.comm.update(|state| state.captured -= 1);
+        }
+    }
+}

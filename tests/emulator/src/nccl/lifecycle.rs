@@ -1,0 +1,147 @@
+//! The calls that pause or end a communicator.
+
+use super::comm::{COMMS, Claim, Comm, OWN_BYTES};
+use super::status::{Status, refuse};
+use super::{Result, call, group, grouped_call, require};
+use crate::boundary::{Handle, Ptr, violation};
+use crate::settings::SETTINGS;
+
+fn wait_for_kernels(comm: &Comm) {
+    comm.wait_until(|state| state.kernels_finished == state.tickets);
+}
+
+fn wait_for_graphs_and_kernels(comm: &Comm) {
+    comm.wait_until(|state| state.captured == 0 && state.kernels_finished == state.tickets);
+}
+
+/// Ends the kernels issued so far, and leaves the communicator able to talk to its peers.
+pub fn cancel_kernels(comm: &Comm) {
+    comm.inbox.set_interrupted(true);
+    wait_for_kernels(comm);
+    comm.inbox.set_interrupted(false);
+}
+
+/// Kills the handle now, and frees the communicator when the group ends.
+fn retire(handle: Handle, comm: Claim) {
+    COMMS.remove(handle);
+    group::make_blocking();
+    group::defer(comm, |comm| {
+        comm.join_worker();
+        wait_for_graphs_and_kernels(comm);
+        comm.state().registrations.clear();
+        comm.release();
+        Ok(())
+    });
+}
+
+/// Like `grouped_call`, for the calls that accept a null communicator.
+fn unless_null(function: &str, comm: Handle, body: impl FnOnce() -> Result) -> Status {
+    grouped_call(function, || if comm == 0 { Ok(()) } else { body() })
+}
+
+pub extern "C" fn ncclCommFinalize(comm: Handle) -> Status {
+    unless_null("ncclCommFinalize", comm, || {
+        let comm = Claim::ready(comm)?;
+        mark_once(&comm, |state| &mut state.finalized)?;
+        group::defer(comm, |comm| {
+            wait_for_graphs_and_kernels(comm);
+            Ok(())
+        });
+        Ok(())
+    })
+}
+
+pub extern "C" fn ncclCommRevoke(comm: Handle, flags: i32) -> Status {
+    unless_null("ncclCommRevoke", comm, || {
+        let comm = Claim::any(comm)?;
+        require(flags == 0, "unknown revoke flags")?;
+        if !comm.state().lost_peer {
+            comm.check_ready()?;
+        }
+        mark_once(&comm, |state| &mut state.revoked)?;
+        group::defer(comm, |comm| {
+            cancel_kernels(comm);
+            Ok(())
+        });
+        Ok(())
+    })
+}
+
+fn mark_once(comm: &Comm, flag: impl FnOnce(&mut super::comm::State) -> &mut bool) -> Result {
+    let mut state = comm.state();
+    require(
+        !state.finalized && !state.revoked,
+        "the communicator is already finalized or revoked",
+    )?;
+    *flag(&mut state) = true;
+    Ok(())
+}
+
+pub extern "C" fn ncclCommDestroy(handle: Handle) -> Status {
+    unless_null("ncclCommDestroy", handle, || {
+        let comm = Claim::ready(handle).inspect_err(|_| {
+            // NCCL leaves a group level open here, so the thread's later calls launch nothing.
+            if SETTINGS.version >= 22403 {
+                group::start();
+            }
+        })?;
+        let left = comm.state().registrations.len();
+        if left > 0 {
+            violation!("a communicator was destroyed with {left} registrations left");
+        }
+        retire(handle, comm);
+        Ok(())
+    })
+}
+
+pub extern "C" fn ncclCommAbort(handle: Handle) -> Status {
+    unless_null("ncclCommAbort", handle, || {
+        let comm = Claim::any(handle)?;
+        comm.inbox.set_interrupted(true);
+        let parent = comm.state().parent.clone();
+        if let Some(parent) = parent {
+            parent.inbox.set_interrupted(true);
+            comm.join_worker();
+            parent.inbox.set_interrupted(false);
+        }
+        retire(handle, comm);
+        Ok(())
+    })
+}
+
+fn set_suspended(comm: Handle, suspended: bool) -> Result {
+    let comm = Claim::ready(comm)?;
+    if comm.state().suspended == suspended {
+        return refuse(Status::INVALID_USAGE, "suspend and resume must alternate");
+    }
+    group::defer(comm, move |comm| {
+        wait_for_kernels(comm);
+        comm.all_gather(if suspended { "suspend" } else { "resume" }, &[])?;
+        comm.state().suspended = suspended;
+        Ok(())
+    });
+    Ok(())
+}
+
+pub extern "C" fn ncclCommSuspend(comm: Handle, flags: i32) -> Status {
+    grouped_call("ncclCommSuspend", || {
+        if flags & 1 == 0 {
+            Ok(())
+        } else {
+            set_suspended(comm, true)
+        }
+    })
+}
+
+pub extern "C" fn ncclCommResume(comm: Handle) -> Status {
+    grouped_call("ncclCommResume", || set_suspended(comm, false))
+}
+
+pub extern "C" fn ncclCommMemStats(comm: Handle, statistic: u32, out: Ptr<u64>) -> Status {
+    call("ncclCommMemStats", || {
+        let (suspended, total) = (Claim::ready(comm)?.state().suspended, OWN_BYTES as u64);
+        // Suspendable bytes, whether they are suspended, persistent bytes, and all bytes.
+        let values = [total / 4 * 3, suspended.into(), total / 4, total];
+        require(statistic < 4, "unknown statistic").map(|()| out.set(values[statistic as usize]))
+    })
+}

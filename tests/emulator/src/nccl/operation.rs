@@ -1,0 +1,157 @@
+//! What each operation sends when its kernel starts, and stores when its peers have answered.
+
+use super::comm::Comm;
+use super::inbox::{Expected, lane};
+use super::network::Payload;
+use super::reduce::{DataType, Operator};
+use crate::cuda::heap::Span;
+
+/// Every collective is an all-to-all: each rank sends each peer a piece, which may be empty.
+pub struct Collective {
+    /// A hash of what the ranks must agree on.
+    pub signature: u64,
+    pub data_type: DataType,
+    /// Present on the ranks that contribute.
+    pub input: Option<Span>,
+    /// Whether each peer gets its own part of the input, not all of it.
+    pub scatters: bool,
+    /// The only rank that receives, if there is just one.
+    pub collector: Option<usize>,
+    /// How the pieces combine. Without one they are concatenated.
+    pub operator: Option<Operator>,
+    pub output: Option<Span>,
+}
+
+pub enum Operation {
+    Collective(Collective),
+    Send {
+        peer: usize,
+        input: Span,
+    },
+    Recv {
+        peer: usize,
+        output: Span,
+    },
+    /// Stores `input`, which is empty for a plain signal, at `address` on the peer.
+    Signal {
+        peer: usize,
+        index: u64,
+        input: Span,
+        address: u64,
+    },
+    /// Waits for one signal for each (peer, index).
+    WaitSignal(Vec<(usize, u64)>),
+}
+
+impl Operation {
+    pub fn output(&self) -> Option<Span> {
+        match self {
+            Self::Collective(collective) => collective.output,
+            Self::Recv { output, .. } => Some(*output),
+            _ => None,
+        }
+    }
+
+    pub fn buffers(&self) -> impl Iterator<Item = Span> {
+        let input = match self {
+            Self::Collective(collective) => collective.input,
+            Self::Send { input, .. } | Self::Signal { input, .. } => Some(*input),
+            _ => None,
+        };
+        input.into_iter().chain(self.output())
+    }
+
+    /// 1 for a send to `rank` itself and -1 for such a receive.
+    pub fn self_balance(&self, rank: usize) -> isize {
+        match *self {
+            Self::Send { peer, .. } if peer == rank => 1,
+            Self::Recv { peer, .. } if peer == rank => -1,
+            _ => 0,
+        }
+    }
+
+    /// The peers that this needs a connection to, with the lanes to call and to be answered on.
+    pub fn connections(&self, comm: &Comm) -> Vec<(usize, [u64; 2])> {
+        let [ring, sender, receiver] = [0, 1, 2].map(|role| lane("connect", &[role]));
+        match *self {
+            Self::Collective(_) => (0..comm.size()).map(|peer| (peer, [ring, ring])).collect(),
+            Self::Send { peer, .. } => vec![(peer, [sender, receiver])],
+            Self::Recv { peer, .. } => vec![(peer, [receiver, sender])],
+            Self::Signal { .. } | Self::WaitSignal(_) => Vec::new(),
+        }
+    }
+
+    pub fn start(&self, comm: &Comm) -> Vec<Expected> {
+        let transfer_lanes = |kind, peer, len: usize| {
+            let details = [comm.state().next_in_sequence(kind, peer), len as u64];
+            (lane("data", &details), lane("ready", &details))
+        };
+        match *self {
+            Self::Collective(ref collective) => collective.start(comm),
+            Self::Send { peer, input } => {
+                let (data, ready) = transfer_lanes("send", peer, input.len);
+                comm.send(peer, data, input.read().into());
+                vec![comm.expect(peer, ready)]
+            }
+            Self::Recv { peer, output } => {
+                let (data, ready) = transfer_lanes("recv", peer, output.len);
+                comm.send(peer, ready, Payload::default());
+                vec![comm.expect(peer, data)]
+            }
+            Self::Signal {
+                peer,
+                index,
+                input,
+                address,
+            } => {
+                comm.put(peer, lane("signal", &[index]), address, input.read().into());
+                Vec::new()
+            }
+            Self::WaitSignal(ref signals) => signals
+                .iter()
+                .map(|&(peer, index)| comm.expect(peer, lane("signal", &[index])))
+                .collect(),
+        }
+    }
+
+    pub fn finish(&self, comm: &Comm, received: &[Payload]) {
+        let Some(output) = self.output() else { return };
+        let pieces: Vec<&[u8]> = received.iter().map(|piece| &piece[..]).collect();
+        output.write(&match self {
+            Self::Collective(Collective {
+                operator: Some(operator),
+                data_type,
+                ..
+            }) => operator.combine(*data_type, &pieces, comm.size()),
+            _ => pieces.concat(),
+        });
+    }
+}
+
+impl Collective {
+    fn start(&self, comm: &Comm) -> Vec<Expected> {
+        let lane = lane(
+            "collective",
+            &[
+                comm.state().next_in_sequence("collective", 0),
+                self.signature,
+            ],
+        );
+        let mut input = self.input.map(|span| span.read()).unwrap_or_default();
+        if let Some(operator) = &self.operator {
+            operator.prepare(self.data_type, &mut input, comm.size());
+        }
+        let (part, input) = (input.len() / comm.size(), Payload::new(input));
+        for peer in 0..comm.size() {
+            let piece = match self.collector {
+                Some(collector) if collector != peer => Payload::default(),
+                _ if self.scatters => input[peer * part..][..part].to_vec().into(),
+                _ => input.clone(),
+            };
+            comm.send(peer, lane, piece);
+        }
+        (0..comm.size())
+            .map(|peer| comm.expect(peer, lane))
+            .collect()
+    }
+}

@@ -1,0 +1,169 @@
+//! NCCL's allocator, registered buffers and windows.
+
+use super::comm::{Claim, Comm};
+use super::status::{Status, refuse};
+use super::{Result, call, current_device, group, grouped_call, require};
+use crate::boundary::{Handle, Ptr, new_handle, violation};
+use crate::cuda::heap::{self, Origin, Span};
+
+const WINDOW_ALIGNMENT: u64 = 4096;
+
+/// While it lives, its memory cannot be freed.
+pub struct Registration {
+    span: Span,
+    /// For a window, each rank's address and length.
+    window: Option<Vec<Vec<u64>>>,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.span.count_registration(-1);
+    }
+}
+
+fn register(comm: &Comm, span: Span, window: Option<Vec<Vec<u64>>>) -> Handle {
+    span.count_registration(1);
+    let handle = new_handle();
+    comm.state()
+        .registrations
+        .insert(handle, Registration { span, window });
+    handle
+}
+
+fn deregister(comm: Handle, handle: Handle, is_window: bool) -> Result {
+    let comm = Claim::any(comm)?;
+    if handle != 0 {
+        let removed = comm.state().registrations.remove(&handle);
+        if removed.is_none_or(|registration| registration.window.is_some() != is_window) {
+            violation!("{handle:#x} is not registered with this communicator in this way");
+        }
+    }
+    Ok(())
+}
+
+/// The address on `peer` that a put of `input` goes to.
+pub fn put_target(
+    comm: &Comm,
+    input: Span,
+    window: Handle,
+    peer: usize,
+    offset: usize,
+) -> Result<u64> {
+    let state = comm.state();
+    let holds_input = |Registration { span, window }: &Registration| {
+        window.is_some() && (span.address..span.address + span.len as u64).contains(&input.address)
+    };
+    require(
+        state.registrations.values().any(holds_input),
+        "the source of a put is not in a window",
+    )?;
+    let Some(ranks) = state
+        .registrations
+        .get(&window)
+        .and_then(|found| found.window.as_ref())
+    else {
+        violation!("{window:#x} is not a window of this communicator");
+    };
+    let (address, len) = (ranks[peer][0], ranks[peer][1] as usize);
+    require(offset < len, "the offset of a put is outside the window")?;
+    if input.len > len - offset {
+        violation!(
+            "a put of {} bytes at offset {offset} overruns rank {peer}'s window of {len}",
+            input.len
+        );
+    }
+    Ok(address + offset as u64)
+}
+
+pub extern "C" fn ncclMemAlloc(out: Ptr<u64>, len: usize) -> Status {
+    call("ncclMemAlloc", || {
+        let device = current_device()?;
+        out.set(if len == 0 {
+            0
+        } else {
+            heap::allocate(device, len, Origin::Nccl)?
+        });
+        Ok(())
+    })
+}
+
+/// Not ordered with any stream.
+pub extern "C" fn ncclMemFree(address: u64) -> Status {
+    call("ncclMemFree", || {
+        current_device().map(|_| heap::free(address, Origin::Nccl))
+    })
+}
+
+pub extern "C" fn ncclCommRegister(
+    comm: Handle,
+    address: u64,
+    len: usize,
+    out: Ptr<Handle>,
+) -> Status {
+    call("ncclCommRegister", || {
+        let comm = Claim::ready(comm)?;
+        if current_device()? != comm.device {
+            violation!("ncclCommRegister ran while another device was current");
+        }
+        if len > 0 {
+            out.set(register(
+                &comm,
+                Span::new("ncclCommRegister", comm.device, address, len),
+                None,
+            ));
+        }
+        Ok(())
+    })
+}
+
+pub extern "C" fn ncclCommDeregister(comm: Handle, handle: Handle) -> Status {
+    call("ncclCommDeregister", || deregister(comm, handle, false))
+}
+
+pub extern "C" fn ncclCommWindowRegister(
+    comm: Handle,
+    address: u64,
+    len: usize,
+    out: Ptr<Handle>,
+    _flags: i32,
+) -> Status {
+    super::create::hide_progress(grouped_call("ncclCommWindowRegister", || {
+        let comm = Claim::ready(comm)?;
+        let allocation =
+            heap::find(address).filter(|found| found.origin == Origin::Nccl && len > 0);
+        require(
+            allocation.is_some(),
+            "a window needs memory from ncclMemAlloc",
+        )?;
+        require(
+            address.is_multiple_of(WINDOW_ALIGNMENT),
+            "a window must be aligned to 4096 bytes",
+        )?;
+        out.set(0);
+        group::defer(comm, move |comm| {
+            let ranks = comm.all_gather("window", &[address, len as u64])?;
+            let span = Span::new("ncclCommWindowRegister", comm.device, address, len);
+            out.set(register(comm, span, Some(ranks)));
+            Ok(())
+        });
+        Ok(())
+    }))
+}
+
+pub extern "C" fn ncclCommWindowDeregister(comm: Handle, window: Handle) -> Status {
+    call("ncclCommWindowDeregister", || {
+        deregister(comm, window, true)
+    })
+}
+
+pub extern "C" fn ncclWinGetUserPtr(comm: Handle, window: Handle, out: Ptr<u64>) -> Status {
+    call("ncclWinGetUserPtr", || {
+        match Claim::ready(comm)?.state().registrations.get(&window) {
+            Some(registration) => {
+                out.set(registration.span.address);
+                Ok(())
+            }
+            None => refuse(Status::INVALID_ARGUMENT, "no such window"),
+        }
+    })
+}

@@ -1,0 +1,67 @@
+//! The emulator's environment variables.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::boundary::violation;
+
+pub struct Settings {
+    pub devices: i32,
+    /// As `ncclGetVersion` gives it.
+    pub version: i32,
+    faults: Vec<Fault>,
+}
+
+struct Fault {
+    function: String,
+    status: u32,
+    spared: u64,
+    calls: AtomicU64,
+}
+
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
+    devices: setting("NCCL_EMULATOR_DEVICES", "4", |text| text.parse::<u8>().ok())
+        .map_or(2, i32::from),
+    version: setting("NCCL_EMULATOR_VERSION", "2.15.5", |text| {
+        text.parse().ok().map(nccl_sys::Version::code)
+    })
+    .unwrap_or(nccl_sys::NCCL_VERSION_CODE as i32),
+    faults: setting("NCCL_EMULATOR_FAIL", "ncclAllReduce=3", |text| {
+        text.split(',').map(fault).collect()
+    })
+    .unwrap_or_default(),
+});
+
+impl Settings {
+    /// Counts a call of `function`, and gives the status that it must fail with.
+    pub fn injected_status(&self, function: &str) -> Option<u32> {
+        let fault = self
+            .faults
+            .iter()
+            .find(|fault| fault.function == function)?;
+        (fault.calls.fetch_add(1, Ordering::Relaxed) >= fault.spared).then_some(fault.status)
+    }
+}
+
+/// A variable's value, unless it is unset or blank.
+pub fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+fn setting<T>(name: &str, example: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+    let text = variable(name)?;
+    parse(&text).or_else(|| violation!("{name} is {text:?}, but should look like {example}"))
+}
+
+fn fault(text: &str) -> Option<Fault> {
+    let (function, rest) = text.trim().split_once('=')?;
+    let (status, spared) = rest.split_once('@').unwrap_or((rest, "0"));
+    nccl_sys::since(function)?;
+    Some(Fault {
+        function: function.to_owned(),
+        status: status.parse().ok()?,
+        spared: spared.parse().ok()?,
+        calls: AtomicU64::new(0),
+    })
+}
