@@ -1,3 +1,51 @@
-//! Safe multi-GPU collectives: NVIDIA's NCCL over cudarc buffers.
+//! Multi-GPU collectives: NVIDIA's NCCL behind a safe API over [cudarc] buffers.
+//!
+//! ```no_run
+//! let comms = nccl::Comm::all_devices()?;
+//! # Ok::<(), nccl::Error>(())
+//! ```
+//!
+//! # What safety assumes
+//!
+//! Safe code cannot cause undefined behaviour here, given these things that it cannot check:
+//!
+//! - **Ranks make matching calls**, in one order: the same operation, count, type, operator and
+//!   root, on the same kind of memory at the same offsets, and a receive of the same size for each
+//!   send. A mismatch can hang or overwrite a peer's device memory. `NCCL_RS_CHECK=1` verifies it
+//!   for collectives.
+//! - **After a failure, ranks in one process all abort before any frees its buffers.** Until a
+//!   rank aborts, its kernel may still write to its neighbours' buffers.
+//! - **No other code holds an NCCL group open on the calling thread**, as
+//!   `cudarc::nccl::group_start` does, or begins to capture a stream while a call uses it.
+//! - **Using a buffer on several streams is as safe as it is in cudarc.** That remembers only a
+//!   buffer's last reader, and takes the per-thread stream of all threads for one.
+#![deny(unsafe_code)]
+#![allow(dead_code, reason = "the layers above are not written yet")]
+
+mod comm;
+mod ffi;
+mod operations;
+mod submission;
+mod values;
 
 pub use cudarc;
+pub use nccl_sys as sys;
+pub use nccl_sys::Version;
+
+pub use comm::{
+    AbortHandle, Comm, CommBuilder, CtaPolicy, GraphUsage, Group, HostCftMode, NvlsHostMode, group,
+};
+pub use ffi::cuda::device_count;
+pub use ffi::nccl::version;
+pub use operations::{
+    AllGather, AllGatherUneven, AllReduce, AllToAll, AllToAllUneven, Barrier, Broadcast, Gather,
+    Operation, RecvFrom, Reduce, ReduceScatter, ReduceScatterUneven, Scatter, SendRecv, SendTo,
+};
+pub use submission::wait::Completion;
+pub use values::buffer::{Buffer, BufferMut, Source, Target};
+pub use values::element::{DataType, Element};
+pub use values::error::{Error, Origin, Result};
+pub use values::raw_buffer::{RawBuffer, Untyped};
+pub use values::reduction::{PreMulSum, ReduceOp, Reduction};
+pub use values::settings::Watchdog;
+pub use values::unique_id::UniqueId;

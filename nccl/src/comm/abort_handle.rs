@@ -1,0 +1,38 @@
+//! Aborting from another thread.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use super::Comm;
+use crate::submission::shared::Shared;
+
+/// Aborts a communicator from any thread. It does not keep the communicator alive.
+#[derive(Clone)]
+pub struct AbortHandle(Weak<Shared>);
+
+impl AbortHandle {
+    /// Ends the communicator's work, whose buffers then hold garbage. Its waits and later calls
+    /// return errors.
+    ///
+    /// It can be called any number of times, and returns within about two seconds. While another
+    /// thread is blocked inside an NCCL launch, the abort takes effect only once that returns.
+    #[doc(alias = "ncclCommAbort")]
+    pub fn abort(&self) {
+        if let Some(shared) = self.0.upgrade() {
+            shared.abort("the program asked for it");
+        }
+    }
+}
+
+impl fmt::Debug for AbortHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AbortHandle").finish_non_exhaustive()
+    }
+}
+
+impl Comm {
+    /// A handle with which any thread can abort this communicator.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(Arc::downgrade(&self.lane.shared))
+    }
+}

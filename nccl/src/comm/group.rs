@@ -1,0 +1,126 @@
+//! Launching several operations as one.
+
+use std::fmt;
+use std::panic::Location;
+
+use super::Comm;
+use crate::operations::{AnyCall, Operation};
+use crate::submission::launch::Entry;
+use crate::submission::submit;
+use crate::values::error::Result;
+
+/// Launches together all the operations that `record` adds, on any communicators and streams.
+///
+/// Use it for sends and receives that depend on each other, to drive several ranks from one
+/// thread, or to launch many small operations at the cost of one. They may run in any order, but
+/// messages to one peer keep theirs.
+///
+/// Nothing is launched until `record` returns `Ok`, so an error or a panic in it launches nothing.
+/// A direct call or another group inside `record` is launched at once, **before** this group.
+///
+/// ```no_run
+/// use nccl::{AllReduce, Comm, ReduceOp};
+///
+/// # fn main() -> nccl::Result<()> {
+/// let comms = Comm::all_devices()?;
+/// let mut buffers = Vec::new();
+/// for comm in &comms {
+///     buffers.push(comm.stream().clone_htod(&[1.0_f32; 1024])?);
+/// }
+/// nccl::group(|g| {
+///     for (comm, buffer) in comms.iter().zip(&mut buffers) {
+///         g.add(comm, AllReduce::in_place(buffer, ReduceOp::Sum))?;
+///     }
+///     Ok(())
+/// })?;
+/// comms.iter().try_for_each(Comm::synchronize)
+/// # }
+/// ```
+///
+/// # Errors
+/// `record`'s own, any of [`Group::add`]'s even if `record` ignored it, or one of
+/// [`Comm::run`]'s. A failure inside NCCL aborts every communicator in the group.
+#[doc(alias("ncclGroupStart", "ncclGroupEnd"))]
+pub fn group<'a, R>(record: impl FnOnce(&mut Group<'a>) -> Result<R>) -> Result<R> {
+    let mut group = Group::new();
+    let value = record(&mut group)?;
+    group.submit()?;
+    Ok(value)
+}
+
+/// The operations of a [`group`], whose buffers it borrows for `'a`.
+pub struct Group<'a> {
+    /// Each distinct handle once, to keep it alive.
+    comms: Vec<Comm>,
+    members: Vec<Member<'a>>,
+    /// The first refusal. What is left would be half a group.
+    refused: Result<()>,
+}
+
+struct Member<'a> {
+    comm: usize,
+    call: Box<AnyCall<'a>>,
+    location: &'static Location<'static>,
+}
+
+impl<'a> Group<'a> {
+    pub(crate) fn new() -> Self {
+        Self {
+            comms: Vec::new(),
+            members: Vec::new(),
+            refused: Ok(()),
+        }
+    }
+
+    /// Checks `operation` and adds it, to run on `comm` and its stream.
+    ///
+    /// # Errors
+    /// If the operation's input is bad. The whole group is then refused.
+    #[track_caller]
+    pub fn add(&mut self, comm: &Comm, operation: impl Operation<'a>) -> Result<()> {
+        let call = operation
+            .lower(comm.lane.shared.rules())
+            .inspect_err(|error| {
+                self.refused = self.refused.clone().and(Err(error.clone()));
+            })?;
+        let index = self
+            .comms
+            .iter()
+            .position(|known| known.lane.is_same(&comm.lane))
+            .unwrap_or_else(|| {
+                self.comms.push(comm.share());
+                self.comms.len() - 1
+            });
+        self.members.push(Member {
+            comm: index,
+            call: Box::new(call),
+            location: Location::caller(),
+        });
+        Ok(())
+    }
+
+    pub(crate) fn submit(mut self) -> Result<()> {
+        self.refused?;
+        let entry = |member| {
+            let Member {
+                comm,
+                call,
+                location,
+            }: &mut Member<'a> = member;
+            Entry::new(&self.comms[*comm].lane, call, location)
+        };
+        submit(&mut self.members.iter_mut().map(entry).collect::<Vec<_>>())
+    }
+}
+
+impl fmt::Debug for Group<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list()
+            .entries(
+                self.members
+                    .iter()
+                    .map(|member| member.call.signature.to_string()),
+            )
+            .finish()
+    }
+}

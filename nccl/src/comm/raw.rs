@@ -1,0 +1,147 @@
+//! For frameworks that hold raw streams and raw communicators.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::CUstream;
+use nccl_sys::ncclComm_t;
+
+use super::create::Draft;
+use super::{Comm, CommBuilder};
+use crate::ffi::cuda::StreamRef;
+use crate::submission::lane::Lane;
+use crate::submission::wait::Completion;
+use crate::values::error::{Origin, Result};
+
+/// For frameworks. See also [`RawBuffer`](crate::RawBuffer).
+impl Comm {
+    /// As [`on`](Self::on), for a stream that cudarc does not own.
+    ///
+    /// [`stream`](Self::stream) still returns this handle's cudarc stream.
+    ///
+    /// # Safety
+    /// `stream` is a stream in the primary context of the communicator's GPU for as long as the
+    /// result, or anything made from it, is alive.
+    pub unsafe fn on_raw(&self, stream: CUstream) -> Self {
+        // SAFETY: the caller promises that the stream outlives the handle.
+        let foreign = Some(unsafe { StreamRef::from_raw(stream) });
+        self.with_lane(Lane {
+            foreign,
+            is_home: false,
+            ..self.lane.clone()
+        })
+    }
+
+    /// A handle whose calls may be captured into the program's own CUDA graphs.
+    ///
+    /// Captured calls are neither compared in checking mode nor watched when they replay, but a
+    /// [`synchronize`](Self::synchronize) behind a replay keeps its deadline. CUDA invalidates a
+    /// capture that waits for an earlier event, so cudarc's event tracking must be off.
+    ///
+    /// # Safety
+    /// The communicator and every captured buffer outlive the graph. Each replay is ordered with
+    /// those buffers' other uses, is made by all ranks alike, and is neither launched nor running
+    /// once the communicator is dead, revoked or suspended.
+    pub unsafe fn allow_capture(&self) -> Self {
+        self.lane.shared.progress.note_capture();
+        self.with_lane(Lane {
+            may_capture: true,
+            ..self.lane.clone()
+        })
+    }
+
+    /// Takes over a communicator that other code made, and will end it.
+    ///
+    /// # Safety
+    /// As [`CommBuilder::from_raw`].
+    ///
+    /// # Errors
+    /// As [`CommBuilder::from_raw`].
+    pub unsafe fn from_raw(stream: Arc<CudaStream>, handle: ncclComm_t) -> Result<Self> {
+        // SAFETY: the contract is the same.
+        unsafe { Self::builder().from_raw(stream, handle) }
+    }
+
+    /// Uses a communicator that other code keeps owning.
+    ///
+    /// # Safety
+    /// As [`CommBuilder::from_raw_borrowed`].
+    ///
+    /// # Errors
+    /// As [`CommBuilder::from_raw`].
+    pub unsafe fn from_raw_borrowed(stream: Arc<CudaStream>, handle: ncclComm_t) -> Result<Self> {
+        // SAFETY: the contract is the same.
+        unsafe { Self::builder().from_raw_borrowed(stream, handle) }
+    }
+
+    /// NCCL's handle, or null once the communicator has been aborted.
+    ///
+    /// Using it is sound only while no other thread calls this communicator or can abort it. A
+    /// wait that times out aborts, and so does [`Watchdog::Abort`](crate::Watchdog::Abort).
+    pub fn as_raw(&self) -> ncclComm_t {
+        self.lane.shared.unguarded_handle()
+    }
+
+    /// Lets queued work finish and gives up the handle, which the caller must then end.
+    ///
+    /// # Errors
+    /// As [`close`](Self::close). This handle is then dropped.
+    pub fn into_raw(self) -> Result<ncclComm_t> {
+        const INTO_RAW: &str = "into_raw";
+        let owner = self.into_owner(INTO_RAW)?;
+        Completion::of_calls(&owner.home, INTO_RAW)?.wait()?;
+        let shared = &owner.home.shared;
+        let gate = shared.gate(INTO_RAW)?;
+        let handle = shared.handle(&gate, INTO_RAW)?;
+        shared.take_handle(&gate);
+        // NCCL goes on pointing to the name.
+        std::mem::forget(shared.name.clone());
+        Ok(handle)
+    }
+}
+
+impl CommBuilder {
+    /// Takes over a communicator that other code made, and will end it. NCCL's own options are
+    /// fixed by then, so only this crate's apply.
+    ///
+    /// # Safety
+    /// `handle` is a ready communicator of the NCCL that this crate loaded, shares no resources
+    /// with another, and is used by no other code from now on.
+    ///
+    /// # Errors
+    /// If `handle` is null or on another GPU than `stream`. The caller then still owns it.
+    pub unsafe fn from_raw(&self, stream: Arc<CudaStream>, handle: ncclComm_t) -> Result<Comm> {
+        // SAFETY: the caller hands the communicator over.
+        unsafe { self.draft_for(stream, handle)?.adopt(handle, false) }
+    }
+
+    /// Uses a communicator that other code keeps owning.
+    ///
+    /// It is never aborted or destroyed here. After a failure its kernels stay stuck until its
+    /// owner aborts it.
+    ///
+    /// # Safety
+    /// `handle` is a ready communicator of the NCCL that this crate loaded. It is not ended,
+    /// revoked or suspended before the result and all that was made from it are dropped, and no
+    /// other code calls it while one of their methods runs or a completion is awaited.
+    ///
+    /// # Errors
+    /// As [`from_raw`](Self::from_raw).
+    pub unsafe fn from_raw_borrowed(
+        &self,
+        stream: Arc<CudaStream>,
+        handle: ncclComm_t,
+    ) -> Result<Comm> {
+        // SAFETY: the caller lends the communicator.
+        unsafe { self.draft_for(stream, handle)?.adopt(handle, true) }
+    }
+
+    fn draft_for(&self, stream: Arc<CudaStream>, handle: ncclComm_t) -> Result<Draft> {
+        let origin = Origin::new("from_raw");
+        if handle.is_null() {
+            return Err(origin.invalid("`handle` is null"));
+        }
+        Ok(Draft::new(origin, self, stream, None)?.0)
+    }
+}

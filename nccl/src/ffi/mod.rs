@@ -1,0 +1,5 @@
+//! Thin wrappers that turn NCCL's and the CUDA driver's status codes into [`Error`](crate::Error).
+#![allow(unsafe_code)]
+
+pub(crate) mod cuda;
+pub(crate) mod nccl;

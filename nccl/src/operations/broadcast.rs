@@ -1,0 +1,75 @@
+use super::{Call, Enqueue, Lower, Rules, Site};
+use crate::ffi::nccl::{call, int};
+use crate::values::buffer::{Buffer, Operand, Target};
+use crate::values::error::Result;
+use crate::values::signature::Party;
+
+/// Copies the root's buffer to every rank. Collective.
+#[derive(Debug)]
+#[doc(alias("ncclBroadcast", "ncclBcast"))]
+#[must_use = "an operation does nothing until it is run"]
+pub struct Broadcast<'a> {
+    src: Option<Operand<'a>>,
+    dst: Operand<'a>,
+    root: usize,
+    in_place: bool,
+}
+
+impl<'a> Broadcast<'a> {
+    /// The root's `src` must be as long as `dst`. Other ranks' `src` is ignored.
+    pub fn new<T>(
+        src: Option<&'a (dyn Buffer<T> + '_)>,
+        dst: impl Target<'a, T>,
+        root: usize,
+    ) -> Self {
+        Self {
+            src: src.map(|src| src.input()),
+            dst: dst.into_output(),
+            root,
+            in_place: false,
+        }
+    }
+
+    /// The root's `buf` replaces the others'.
+    pub fn in_place<T>(buf: impl Target<'a, T>, root: usize) -> Self {
+        Self {
+            src: None,
+            dst: buf.into_output(),
+            root,
+            in_place: true,
+        }
+    }
+}
+
+impl<'a> Lower<'a> for Broadcast<'a> {
+    #[inline]
+    fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
+        let (
+            Self {
+                src,
+                dst,
+                root,
+                in_place,
+            },
+            rules,
+        ) = (self, rules.of("broadcast"));
+        rules.rank("root", root)?;
+        let count = dst.len;
+        let src = if in_place {
+            None
+        } else {
+            rules.on_root(root, "src", src, count)?
+        };
+        let signature = rules.signature(count, dst.data_type, Party::Root(root));
+        rules.call(signature, src, Some(dst), move |at: &Site| {
+            let (src, dst, data_type) = (at.input(0), at.output(0), at.data_type.raw_for_moving());
+            // SAFETY: both buffers hold `count` elements.
+            unsafe {
+                call!(
+                    at.caller,
+                    ncclBroadcast(src, dst, count, data_type, int(root), at.comm, at.stream)
+                )
+            }
+        })
+    }
+}

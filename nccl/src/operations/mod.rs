@@ -1,0 +1,87 @@
+//! One value type for each operation. Its size rule and its C call are written there, once.
+#![allow(unsafe_code)]
+
+mod all_gather;
+mod all_reduce;
+mod all_to_all;
+mod barrier;
+mod broadcast;
+mod gather;
+mod point_to_point;
+mod reduce;
+mod reduce_scatter;
+mod rules;
+mod scatter;
+mod site;
+mod uneven;
+
+pub use all_gather::AllGather;
+pub use all_reduce::AllReduce;
+pub use all_to_all::AllToAll;
+pub use barrier::Barrier;
+pub use broadcast::Broadcast;
+pub use gather::Gather;
+pub use point_to_point::{RecvFrom, SendRecv, SendTo};
+pub use reduce::Reduce;
+pub use reduce_scatter::ReduceScatter;
+pub(crate) use rules::Rules;
+pub use scatter::Scatter;
+pub(crate) use site::Site;
+pub use uneven::{AllGatherUneven, AllToAllUneven, ReduceScatterUneven};
+
+use crate::ffi::nccl::Status;
+use crate::values::buffer::Operand;
+use crate::values::error::Result;
+use crate::values::signature::Signature;
+
+/// An operation with its buffers, which it borrows for `'a`. Sealed.
+///
+/// It does nothing until it is given to [`Comm::run`](crate::Comm::run) or
+/// [`Group::add`](crate::Group::add).
+pub trait Operation<'a>: Lower<'a> {}
+
+impl<'a, O: Lower<'a>> Operation<'a> for O {}
+
+pub trait Lower<'a> {
+    /// Checks the operation against its communicator.
+    fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a, Self>>>;
+}
+
+/// Makes an operation's NCCL calls. It may rely on the [`Site`] holding the addresses of the very
+/// buffers whose lengths its operation checked.
+pub trait Enqueue: Fn(&Site) -> Result<Status> {}
+
+impl<F: Fn(&Site) -> Result<Status>> Enqueue for F {}
+
+/// A checked operation, ready to submit.
+pub struct Call<'a, E: ?Sized> {
+    pub(crate) signature: Signature,
+    pub(crate) input: Option<Operand<'a>>,
+    pub(crate) output: Option<Operand<'a>>,
+    /// `enqueue` makes several NCCL calls, which must share a group.
+    pub(crate) compound: bool,
+    /// The input is to be a copy of the output, for operations that NCCL cannot do in place.
+    pub(crate) copies_output: bool,
+    pub(crate) enqueue: E,
+}
+
+pub(crate) type AnyCall<'a> = Call<'a, dyn Enqueue + 'a>;
+
+impl<E> Call<'_, E> {
+    pub(crate) fn compound(mut self, compound: bool) -> Self {
+        self.compound = compound;
+        self
+    }
+}
+
+impl AnyCall<'_> {
+    /// Old versions of NCCL treat an empty collective differently, so none reaches it. An empty
+    /// message still needs its partner.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.signature.count == Some(0) && self.signature.is_collective()
+    }
+
+    pub(crate) fn operands(&self) -> impl Iterator<Item = &Operand<'_>> {
+        self.input.iter().chain(&self.output)
+    }
+}

@@ -1,0 +1,117 @@
+use super::{Call, Enqueue, Lower, Rules, Site};
+use crate::values::buffer::{Operand, Source, Target};
+use crate::values::error::Result;
+use crate::values::signature::Party;
+
+/// Sends a buffer to one peer, which must receive the same count and type.
+///
+/// The stream waits until the peer receives, so two ranks that both send first wait for ever.
+/// Use [`SendRecv`] or a group for that.
+#[derive(Debug)]
+#[doc(alias = "ncclSend")]
+#[must_use = "an operation does nothing until it is run"]
+pub struct SendTo<'a> {
+    src: Operand<'a>,
+    peer: usize,
+}
+
+impl<'a> SendTo<'a> {
+    /// `peer` may be this rank only in a group that also holds the receive.
+    pub fn new<T>(src: impl Source<'a, T>, peer: usize) -> Self {
+        Self {
+            src: src.into_input(),
+            peer,
+        }
+    }
+}
+
+impl<'a> Lower<'a> for SendTo<'a> {
+    fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
+        let (Self { src, peer }, rules) = (self, rules.of("send"));
+        rules.rank("peer", peer)?;
+        let count = src.len;
+        let signature = rules.signature(count, src.data_type, Party::To(peer));
+        // SAFETY: the range is the whole input, and `peer` was checked.
+        rules.call(signature, Some(src), None, move |at: &Site| unsafe {
+            at.send(0..count, peer)
+        })
+    }
+}
+
+/// Fills a buffer from one peer, which must send the same count and type.
+#[derive(Debug)]
+#[doc(alias = "ncclRecv")]
+#[must_use = "an operation does nothing until it is run"]
+pub struct RecvFrom<'a> {
+    dst: Operand<'a>,
+    peer: usize,
+}
+
+impl<'a> RecvFrom<'a> {
+    /// `peer` may be this rank only in a group that also holds the send.
+    pub fn new<T>(dst: impl Target<'a, T>, peer: usize) -> Self {
+        Self {
+            dst: dst.into_output(),
+            peer,
+        }
+    }
+}
+
+impl<'a> Lower<'a> for RecvFrom<'a> {
+    fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
+        let (Self { dst, peer }, rules) = (self, rules.of("recv"));
+        rules.rank("peer", peer)?;
+        let count = dst.len;
+        let signature = rules.signature(count, dst.data_type, Party::From(peer));
+        // SAFETY: the range is the whole output, and `peer` was checked.
+        rules.call(signature, None, Some(dst), move |at: &Site| unsafe {
+            at.recv(0..count, peer)
+        })
+    }
+}
+
+/// Sends one buffer while it receives another, so that a ring or a swap cannot deadlock.
+#[derive(Debug)]
+#[must_use = "an operation does nothing until it is run"]
+pub struct SendRecv<'a> {
+    src: Operand<'a>,
+    dst: Operand<'a>,
+    to: usize,
+    from: usize,
+}
+
+impl<'a> SendRecv<'a> {
+    /// Sends `src` to rank `to` and fills `dst` from rank `from`. The lengths may differ.
+    pub fn new<T>(
+        src: impl Source<'a, T>,
+        dst: impl Target<'a, T>,
+        to: usize,
+        from: usize,
+    ) -> Self {
+        Self {
+            src: src.into_input(),
+            dst: dst.into_output(),
+            to,
+            from,
+        }
+    }
+}
+
+impl<'a> Lower<'a> for SendRecv<'a> {
+    fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
+        let (Self { src, dst, to, from }, rules) = (self, rules.of("send_recv"));
+        rules.rank("to", to)?;
+        rules.rank("from", from)?;
+        let (sent, received) = (src.len, dst.len);
+        let signature =
+            rules.signature(sent, src.data_type, Party::Exchange { to, from, received });
+        // SAFETY: the ranges are the whole buffers, and both peers were checked.
+        let enqueue = move |at: &Site| unsafe {
+            at.send(0..sent, to)
+                .and_then(|_| at.recv(0..received, from))
+        };
+        Ok(rules
+            .call(signature, Some(src), Some(dst), enqueue)?
+            .compound(true))
+    }
+}

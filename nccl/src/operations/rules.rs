@@ -1,0 +1,219 @@
+//! The checks that operations share. NCCL makes none of them.
+
+use cudarc::driver::CudaContext;
+use nccl_sys::Version;
+
+use super::{Call, Enqueue};
+use crate::ffi::nccl::Caller;
+use crate::values::buffer::{Memory, Operand};
+use crate::values::element::DataType;
+use crate::values::error::{Error, Origin, Result};
+use crate::values::reduction::Operator;
+use crate::values::signature::{Party, Signature};
+
+/// The communicator that an operation is checked against.
+#[derive(Clone, Copy)]
+pub struct Rules<'c> {
+    pub(crate) caller: Caller,
+    pub(crate) context: &'c CudaContext,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    /// A byte on the device that barriers may overwrite.
+    pub(crate) spare_byte: u64,
+}
+
+impl Rules<'_> {
+    #[inline]
+    pub(crate) fn of(mut self, operation: &'static str) -> Self {
+        self.caller.origin.operation = operation;
+        self
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.caller.origin
+    }
+
+    #[inline]
+    pub(crate) fn signature(&self, count: usize, data_type: DataType, party: Party) -> Signature {
+        let name = self.origin().operation;
+        Signature {
+            count: Some(count),
+            data_type: Some(data_type),
+            party,
+            ..Signature::named(name)
+        }
+    }
+
+    #[inline]
+    pub(crate) fn reducing(&self, signature: Signature, operator: Operator) -> Result<Signature> {
+        let expected = signature.data_type.expect("a reduction has a type");
+        if expected.is_fp8() {
+            self.caller
+                .require_version("reducing fp8", Version::new(2, 24, 3))?;
+        }
+        if let Operator::PreMulSum { data_type, .. } = operator {
+            self.same_type("op", expected, data_type)?;
+        }
+        Ok(Signature {
+            operator: Some(operator.name()),
+            ..signature
+        })
+    }
+
+    pub(crate) fn rank(&self, argument: &'static str, rank: usize) -> Result<()> {
+        self.origin().rank_below(argument, rank, self.size)
+    }
+
+    #[inline]
+    pub(crate) fn length(
+        &self,
+        buffer: &'static str,
+        actual: usize,
+        expected: usize,
+    ) -> Result<()> {
+        if actual == expected {
+            return Ok(());
+        }
+        Err(Error::Length {
+            origin: self.origin(),
+            buffer,
+            expected,
+            actual,
+        })
+    }
+
+    /// The length of one `part` for each rank.
+    pub(crate) fn whole(&self, part: &Operand<'_>) -> Result<usize> {
+        self.fits(part.len as u128 * self.size as u128, part.data_type)
+    }
+
+    /// The length of one rank's part of `whole`.
+    pub(crate) fn part(&self, buffer: &'static str, whole: &Operand<'_>) -> Result<usize> {
+        if whole.len.is_multiple_of(self.size) {
+            return Ok(whole.len / self.size);
+        }
+        Err(Error::Indivisible {
+            origin: self.origin(),
+            buffer,
+            actual: whole.len,
+            size: self.size,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn fits(&self, len: u128, data_type: DataType) -> Result<usize> {
+        let bytes = len * data_type.size() as u128;
+        if bytes <= isize::MAX as u128 {
+            return Ok(len as usize);
+        }
+        Err(Error::Overflow {
+            origin: self.origin(),
+            actual: bytes,
+        })
+    }
+
+    /// The buffer that only the root uses, with its length checked there and ignored elsewhere.
+    pub(crate) fn on_root<'a>(
+        &self,
+        root: usize,
+        buffer: &'static str,
+        operand: Option<Operand<'a>>,
+        expected: usize,
+    ) -> Result<Option<Operand<'a>>> {
+        if self.rank != root {
+            return Ok(None);
+        }
+        let operand = operand.ok_or(Error::MissingRootBuffer {
+            origin: self.origin(),
+            buffer,
+        })?;
+        self.length(buffer, operand.len, expected)?;
+        Ok(Some(operand))
+    }
+
+    /// Makes the checks that every buffer needs, and builds the call.
+    #[inline]
+    pub(crate) fn call<'a, E: Enqueue>(
+        &self,
+        signature: Signature,
+        input: Option<Operand<'a>>,
+        output: Option<Operand<'a>>,
+        enqueue: E,
+    ) -> Result<Call<'a, E>> {
+        if let Some(input) = &input {
+            self.usable("src", input, signature.data_type)?;
+        }
+        if let Some(output) = &output {
+            self.usable("dst", output, signature.data_type)?;
+        }
+        Ok(Call {
+            signature,
+            input,
+            output,
+            compound: false,
+            copies_output: false,
+            enqueue,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn usable(
+        &self,
+        argument: &'static str,
+        operand: &Operand<'_>,
+        expected: Option<DataType>,
+    ) -> Result<()> {
+        self.same_type(
+            argument,
+            expected.unwrap_or(operand.data_type),
+            operand.data_type,
+        )?;
+        self.fits(operand.len as u128, operand.data_type)?;
+        if matches!(operand.memory, Memory::Raw(0)) && operand.len > 0 {
+            return Err(self
+                .origin()
+                .invalid(format!("`{argument}` is a null pointer")));
+        }
+        operand.stream().map_or(Ok(()), |stream| {
+            self.same_device(argument, stream.context())
+        })
+    }
+
+    #[inline]
+    pub(crate) fn same_device(&self, argument: &'static str, context: &CudaContext) -> Result<()> {
+        let (expected, actual) = (self.context.ordinal(), context.ordinal());
+        if context.cu_ctx() == self.context.cu_ctx() {
+            Ok(())
+        } else if expected == actual {
+            Err(self.origin().invalid(format!(
+                "`{argument}` is not in the GPU's primary context, the only one that NCCL uses. \
+                 Make it from `CudaContext::new`"
+            )))
+        } else {
+            Err(Error::WrongDevice {
+                origin: self.origin(),
+                argument,
+                expected,
+                actual,
+            })
+        }
+    }
+
+    #[inline]
+    fn same_type(
+        &self,
+        argument: &'static str,
+        expected: DataType,
+        actual: DataType,
+    ) -> Result<()> {
+        if expected == actual {
+            return Ok(());
+        }
+        Err(Error::TypeMismatch {
+            origin: self.origin(),
+            argument,
+            expected,
+            actual,
+        })
+    }
+}

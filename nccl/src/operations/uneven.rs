@@ -1,0 +1,265 @@
+//! Collectives whose parts differ in length. NCCL has none, so each is a group of its calls.
+
+use std::ops::Range;
+
+use super::{Call, Enqueue, Lower, Rules, Site};
+use crate::ffi::nccl::{Status, call, int};
+use crate::values::buffer::{Operand, Source, Target};
+use crate::values::digest::Digest;
+use crate::values::error::Result;
+use crate::values::reduction::{Operator, Reduction};
+use crate::values::signature::Signature;
+
+/// The lengths of a buffer's parts, one for each rank, packed in rank order.
+#[derive(Debug)]
+struct Counts(Box<[usize]>);
+
+impl Counts {
+    fn check(
+        &self,
+        rules: &Rules<'_>,
+        list: &'static str,
+        buffer: &'static str,
+        whole: &Operand<'_>,
+    ) -> Result<()> {
+        rules.length(list, self.0.len(), rules.size)?;
+        let total = self.0.iter().map(|&count| count as u128).sum();
+        rules.length(buffer, whole.len, rules.fits(total, whole.data_type)?)
+    }
+
+    /// Each rank that has a part, with that part. Both ends know of an empty one and skip it.
+    fn parts(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let ranges = self.0.iter().scan(0, |end, count| {
+            Some(std::mem::replace(end, *end + count)..*end)
+        });
+        ranges.enumerate().filter(|(_, part)| !part.is_empty())
+    }
+}
+
+/// Each transfer adds to its sender's balance what it takes from its receiver's.
+fn signature(
+    rules: &Rules<'_>,
+    buffer: &Operand<'_>,
+    sent_to: impl Fn(usize) -> usize,
+    received_from: impl Fn(usize) -> usize,
+) -> Signature {
+    let transfer = |from, to, count| {
+        let digest = Digest::of(&[])
+            .number(count)
+            .number(from)
+            .number(to)
+            .value();
+        (digest ^ (digest >> 64)) as u64
+    };
+    let balance = (0..rules.size).fold(0_u64, |balance, peer| {
+        balance
+            .wrapping_add(transfer(rules.rank, peer, sent_to(peer)))
+            .wrapping_sub(transfer(peer, rules.rank, received_from(peer)))
+    });
+    Signature {
+        data_type: Some(buffer.data_type),
+        balance,
+        ..Signature::named(rules.origin().operation)
+    }
+}
+
+/// An [`AllToAll`](crate::AllToAll) with a length for each part. Collective.
+#[derive(Debug)]
+#[doc(alias = "alltoallv")]
+#[must_use = "an operation does nothing until it is run"]
+pub struct AllToAllUneven<'a> {
+    src: Operand<'a>,
+    dst: Operand<'a>,
+    sent: Counts,
+    received: Counts,
+}
+
+impl<'a> AllToAllUneven<'a> {
+    /// Rank `r` gets `send_counts[r]` elements and gives `recv_counts[r]`. Parts are packed in rank
+    /// order, so each list must add up to its buffer's length.
+    pub fn new<T>(
+        src: impl Source<'a, T>,
+        dst: impl Target<'a, T>,
+        send_counts: &[usize],
+        recv_counts: &[usize],
+    ) -> Self {
+        let (sent, received) = (Counts(send_counts.into()), Counts(recv_counts.into()));
+        Self {
+            src: src.into_input(),
+            dst: dst.into_output(),
+            sent,
+            received,
+        }
+    }
+}
+
+impl<'a> Lower<'a> for AllToAllUneven<'a> {
+    fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
+        let (
+            Self {
+                src,
+                dst,
+                sent,
+                received,
+            },
+            rules,
+        ) = (self, rules.of("all_to_all_uneven"));
+        sent.check(&rules, "send_counts", "src", &src)?;
+        received.check(&rules, "recv_counts", "dst", &dst)?;
+        rules.length(
+            "this rank's own part of dst",
+            received.0[rules.rank],
+            sent.0[rules.rank],
+        )?;
+        let signature = signature(&rules, &src, |peer| sent.0[peer], |peer| received.0[peer]);
+        let enqueue = move |at: &Site| {
+            for (peer, part) in sent.parts() {
+                // SAFETY: the parts add up to the input, and there is one per rank.
+                unsafe { at.send(part, peer) }?;
+            }
+            for (peer, part) in received.parts() {
+                // SAFETY: the parts add up to the output, and there is one per rank.
+                unsafe { at.recv(part, peer) }?;
+            }
+            Ok(Status::Done)
+        };
+        Ok(rules
+            .call(signature, Some(src), Some(dst), enqueue)?
+            .compound(true))
+    }
+}
+
+/// An [`AllGather`](crate::AllGather) with a length for each part. Collective.
+#[derive(Debug)]
+#[doc(alias = "allgatherv")]
+#[must_use = "an operation does nothing until it is run"]
+pub struct AllGatherUneven<'a> {
+    src: Operand<'a>,
+    dst: Operand<'a>,
+    counts: Counts,
+}
+
+impl<'a> AllGatherUneven<'a> {
+    /// Rank `r`'s `src` holds `counts[r]` elements, and `dst` their sum. All pass the same `counts`.
+    pub fn new<T>(src: impl Source<'a, T>, dst: impl Target<'a, T>, counts: &[usize]) -> Self {
+        Self {
+            src: src.into_input(),
+            dst: dst.into_output(),
+            counts: Counts(counts.into()),
+        }
+    }
+}
+
+impl<'a> Lower<'a> for AllGatherUneven<'a> {
+    fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
+        let (Self { src, dst, counts }, rules) = (self, rules.of("all_gather_uneven"));
+        counts.check(&rules, "counts", "dst", &dst)?;
+        rules.length("src", src.len, counts.0[rules.rank])?;
+        let signature = signature(&rules, &src, |_| src.len, |peer| counts.0[peer]);
+        let enqueue = move |at: &Site| {
+            for (root, part) in counts.parts() {
+                let (dst, data_type) = (at.output(part.start), at.data_type.raw_for_moving());
+                let src = if root == at.rank { at.input(0) } else { dst };
+                // SAFETY: `part` lies in the output, and the root's input is as long.
+                unsafe {
+                    call!(
+                        at.caller,
+                        ncclBroadcast(
+                            src,
+                            dst,
+                            part.len(),
+                            data_type,
+                            int(root),
+                            at.comm,
+                            at.stream
+                        )
+                    )
+                }?;
+            }
+            Ok(Status::Done)
+        };
+        Ok(rules
+            .call(signature, Some(src), Some(dst), enqueue)?
+            .compound(true))
+    }
+}
+
+/// A [`ReduceScatter`](crate::ReduceScatter) with a length for each part. Collective.
+#[derive(Debug)]
+#[doc(alias = "reducescatterv")]
+#[must_use = "an operation does nothing until it is run"]
+pub struct ReduceScatterUneven<'a> {
+    src: Operand<'a>,
+    dst: Operand<'a>,
+    counts: Counts,
+    op: Operator,
+}
+
+impl<'a> ReduceScatterUneven<'a> {
+    /// Rank `r`'s `dst` holds `counts[r]` elements, and `src` their sum. All pass the same `counts`.
+    pub fn new<T>(
+        src: impl Source<'a, T>,
+        dst: impl Target<'a, T>,
+        counts: &[usize],
+        op: impl Reduction<T>,
+    ) -> Self {
+        Self {
+            src: src.into_input(),
+            dst: dst.into_output(),
+            counts: Counts(counts.into()),
+            op: op.into(),
+        }
+    }
+}
+
+impl<'a> Lower<'a> for ReduceScatterUneven<'a> {
+    fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
+        let (
+            Self {
+                src,
+                dst,
+                counts,
+                op,
+            },
+            rules,
+        ) = (self, rules.of("reduce_scatter_uneven"));
+        counts.check(&rules, "counts", "src", &src)?;
+        rules.length("dst", dst.len, counts.0[rules.rank])?;
+        let signature = rules.reducing(
+            signature(&rules, &src, |peer| counts.0[peer], |_| dst.len),
+            op,
+        )?;
+        let enqueue = move |at: &Site| {
+            at.with_operator(op, |op| {
+                for (root, part) in counts.parts() {
+                    let (src, data_type) = (at.input(part.start), at.data_type.raw());
+                    let dst = if root == at.rank {
+                        at.output(0)
+                    } else {
+                        src.cast_mut()
+                    };
+                    // SAFETY: `part` lies in the input. Only the root writes, to an output as long.
+                    unsafe {
+                        call!(
+                            at.caller,
+                            ncclReduce(
+                                src,
+                                dst,
+                                part.len(),
+                                data_type,
+                                op,
+                                int(root),
+                                at.comm,
+                                at.stream
+                            )
+                        )
+                    }?;
+                }
+                Ok(Status::Done)
+            })
+        };
+        Ok(rules
+            .call(signature, Some(src), Some(dst), enqueue)?
+            .compound(true))
+    }
+}

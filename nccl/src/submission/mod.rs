@@ -1,0 +1,114 @@
+//! The one way in which work reaches NCCL, and the watch that is kept on it afterwards.
+
+pub(crate) mod agreement;
+mod diagnosis;
+pub(crate) mod exchange;
+pub(crate) mod helper;
+mod history;
+pub(crate) mod lane;
+pub(crate) mod launch;
+pub(crate) mod notice;
+mod ordering;
+mod progress;
+pub(crate) mod regions;
+pub(crate) mod shared;
+pub(crate) mod teardown;
+pub(crate) mod wait;
+mod waker;
+mod watchdog;
+
+use std::collections::HashMap;
+use std::panic::Location;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::values::error::Result;
+use crate::values::signature::Signature;
+use exchange::Step;
+use lane::Lane;
+use launch::Entry;
+
+/// Launches `entries` as one group. `Ok` means that their kernels are in their streams.
+#[inline]
+pub(crate) fn submit(entries: &mut [Entry<'_, '_>]) -> Result<()> {
+    let (mut checked, mut to_self) = (false, false);
+    for entry in entries.iter_mut() {
+        let (shared, signature) = (&entry.lane.shared, &entry.call.signature);
+        entry.capturing = entry.lane.admit(signature.name)?;
+        checked |= shared.settings.check;
+        to_self |= [signature.sends(), signature.receives()]
+            .iter()
+            .flatten()
+            .any(|&(peer, _)| peer == shared.rank);
+    }
+    if to_self {
+        pair_messages_to_self(entries)?;
+    }
+    for entry in entries.iter_mut() {
+        entry.sequence = entry
+            .lane
+            .shared
+            .history
+            .push(entry.call.signature, entry.location);
+    }
+    if checked {
+        agreement::compare_entries(entries)?;
+    }
+    launch::launch(entries)
+}
+
+/// Opens a collective that takes several steps.
+pub(crate) fn announce<'l>(
+    lane: &'l Lane,
+    signature: Signature,
+    location: &'static Location<'static>,
+) -> Result<Step<'l>> {
+    lane.admit_outside_capture(signature.name)?;
+    let sequence = lane.shared.history.push(signature, location);
+    let step = Step {
+        lane,
+        name: signature.name,
+        sequence,
+        location,
+    };
+    if lane.shared.settings.check {
+        agreement::compare_one(step, signature)?;
+    }
+    Ok(step)
+}
+
+/// A message to self is the one mismatch that a rank can see alone.
+fn pair_messages_to_self(entries: &[Entry<'_, '_>]) -> Result<()> {
+    let mut sizes: HashMap<_, (&Entry<'_, '_>, Vec<usize>, Vec<usize>)> = HashMap::new();
+    for entry in entries {
+        let (shared, signature) = (&entry.lane.shared, &entry.call.signature);
+        let own = |message: Option<(usize, usize)>| {
+            message
+                .filter(|&(peer, _)| peer == shared.rank)
+                .map(|(_, bytes)| bytes)
+        };
+        let (sent, received) = (own(signature.sends()), own(signature.receives()));
+        if sent.or(received).is_some() {
+            let sizes = sizes
+                .entry(Arc::as_ptr(shared))
+                .or_insert((entry, Vec::new(), Vec::new()));
+            sizes.1.extend(sent);
+            sizes.2.extend(received);
+        }
+    }
+    match sizes
+        .into_values()
+        .find(|(_, sent, received)| sent != received)
+    {
+        None => Ok(()),
+        Some((entry, sent, received)) => Err(entry.origin().invalid(format!(
+            "this rank sends itself messages of {sent:?} bytes but receives {received:?}. Put each \
+             send to self in one group with its receive"
+        ))),
+    }
+}
+
+/// Locks without regard to poison: no state here is left half-changed by a panic, and `Drop` must
+/// not panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

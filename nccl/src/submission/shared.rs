@@ -1,0 +1,294 @@
+//! A communicator's state, and the lock without which its handle cannot be reached.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+
+use cudarc::driver::CudaContext;
+use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
+
+use super::exchange::Staging;
+use super::helper::{Backoff, Latch};
+use super::history::History;
+use super::notice::NoticeBoard;
+use super::ordering::Fences;
+use super::progress::Progress;
+use super::regions::Regions;
+use super::{lock, watchdog};
+use crate::ffi::nccl::{Caller, Status, call};
+use crate::operations::Rules;
+use crate::values::digest::Digest;
+use crate::values::error::{Error, Origin, Result};
+use crate::values::settings::Settings;
+
+/// Communicators that share NCCL's resources, and so one lock and one fate. Most are alone in it.
+#[derive(Debug)]
+pub(crate) struct Family {
+    gate: Mutex<()>,
+    /// Why they are dead. It is set before NCCL's abort flag, so a wait that ends because of an
+    /// abort always sees it.
+    pub(super) fate: OnceLock<Arc<Error>>,
+    pub(super) board: Option<NoticeBoard>,
+}
+
+impl Family {
+    pub(crate) fn new(board: Option<NoticeBoard>) -> Arc<Self> {
+        Arc::new(Self {
+            gate: Mutex::new(()),
+            fate: OnceLock::new(),
+            board,
+        })
+    }
+}
+
+/// What is known of a communicator before NCCL makes it.
+pub(crate) struct Blueprint {
+    pub library: &'static Library,
+    pub context: Arc<CudaContext>,
+    pub settings: Settings,
+    /// The same on every rank, where the ranks are known to be this crate's.
+    pub identity: Option<Digest>,
+    pub family: Arc<Family>,
+    /// NCCL keeps the pointer to a communicator's name.
+    pub name: Option<Arc<CString>>,
+    /// The handle belongs to other code, which alone may end it.
+    pub borrowed: bool,
+}
+
+pub(crate) struct Shared {
+    pub library: &'static Library,
+    pub rank: usize,
+    pub size: usize,
+    pub settings: Settings,
+    pub identity: Option<Digest>,
+    pub family: Arc<Family>,
+    pub name: Option<Arc<CString>>,
+    pub borrowed: bool,
+    pub history: History,
+    pub progress: Progress,
+    pub regions: Regions,
+    /// The rank that revoked the communicator.
+    pub revoked: OnceLock<usize>,
+    pub suspended: AtomicBool,
+    /// How many communicators were derived from this one, which every rank counts alike.
+    pub children: AtomicUsize,
+    pub(super) fences: Fences,
+    pub(super) staging: Mutex<Option<Staging>>,
+    pub(super) ending: AtomicBool,
+    pub(super) ended: Latch,
+    spare_byte: u64,
+    /// Null once ended. Used only under the family's gate.
+    handle: AtomicPtr<ncclComm>,
+    /// Last, so that it outlives the events and streams above.
+    pub context: Arc<CudaContext>,
+}
+
+impl Shared {
+    /// # Safety
+    /// `handle` is a ready communicator with this rank and size on the blueprint's GPU. No other
+    /// code uses it while a call of ours runs, and unless it is borrowed no other code ends it.
+    pub(crate) unsafe fn new(
+        blueprint: Blueprint,
+        handle: ncclComm_t,
+        rank: usize,
+        size: usize,
+    ) -> Result<Arc<Self>> {
+        let Blueprint {
+            library,
+            context,
+            settings,
+            identity,
+            family,
+            name,
+            borrowed,
+        } = blueprint;
+        let staging = Staging::new(&context, size);
+        let spare_byte = staging.as_ref().map_or(0, Staging::spare_byte);
+        let (staging, failure) = match staging {
+            Ok(staging) => (Some(staging), None),
+            Err(error) => (
+                None,
+                Some(Origin::on("allocating a communicator's scratch memory", rank).cuda(error)),
+            ),
+        };
+        let shared = Arc::new(Self {
+            library,
+            rank,
+            size,
+            settings,
+            identity,
+            family,
+            name,
+            borrowed,
+            history: History::default(),
+            progress: Progress::default(),
+            regions: Regions::default(),
+            revoked: OnceLock::new(),
+            suspended: AtomicBool::new(false),
+            children: AtomicUsize::new(0),
+            fences: Fences::default(),
+            staging: Mutex::new(staging),
+            ending: AtomicBool::new(false),
+            ended: Latch::default(),
+            spare_byte,
+            handle: AtomicPtr::new(handle),
+            context,
+        });
+        match failure.map_or_else(|| watchdog::watch(&shared), Err) {
+            Ok(()) => {
+                log::debug!(
+                    "rank {rank} of {size} is ready on GPU {}",
+                    shared.context.ordinal()
+                );
+                Ok(shared)
+            }
+            Err(error) => Err(shared.kill(error)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn origin(&self, operation: &'static str) -> Origin {
+        Origin::on(operation, self.rank)
+    }
+
+    #[inline]
+    pub(crate) fn caller(&self, operation: &'static str) -> Caller {
+        Caller {
+            library: self.library,
+            origin: self.origin(operation),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn rules(&self) -> Rules<'_> {
+        let (rank, size, spare_byte) = (self.rank, self.size, self.spare_byte);
+        Rules {
+            caller: self.caller("a call"),
+            context: &self.context,
+            rank,
+            size,
+            spare_byte,
+        }
+    }
+
+    /// Says why the communicator is dead, if it is.
+    #[inline]
+    pub(crate) fn alive(&self, operation: &'static str) -> Result<()> {
+        match self.family.fate.get() {
+            None => Ok(()),
+            Some(cause) => Err(Error::Dead {
+                origin: self.origin(operation),
+                cause: Arc::clone(cause),
+            }),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn unrevoked(&self, operation: &'static str) -> Result<()> {
+        self.revoked.get().map_or(Ok(()), |&by| {
+            Err(Error::Revoked {
+                origin: self.origin(operation),
+                by,
+            })
+        })
+    }
+
+    /// Whether kernels may be launched. NCCL does not check for suspension.
+    #[inline]
+    pub(crate) fn usable(&self, operation: &'static str) -> Result<()> {
+        self.alive(operation)?;
+        self.unrevoked(operation)?;
+        if self.suspended.load(Ordering::Relaxed) {
+            return Err(Error::Suspended {
+                origin: self.origin(operation),
+            });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn try_gate(&self) -> Option<Gate<'_>> {
+        let guard = match self.family.gate.try_lock() {
+            Ok(guard) => guard,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(Gate {
+            family: &self.family,
+            _guard: guard,
+        })
+    }
+
+    /// Takes the lock, or gives up once the communicator is dead, since its holder may be stuck.
+    #[inline]
+    pub(crate) fn gate(&self, operation: &'static str) -> Result<Gate<'_>> {
+        let mut backoff = Backoff::default();
+        loop {
+            self.alive(operation)?;
+            if let Some(gate) = self.try_gate() {
+                return Ok(gate);
+            }
+            backoff.pause();
+        }
+    }
+
+    /// Takes the lock however long that takes, which suits only a helper thread.
+    pub(crate) fn wait_for_gate(&self) -> Gate<'_> {
+        Gate {
+            family: &self.family,
+            _guard: lock(&self.family.gate),
+        }
+    }
+
+    /// The handle, which is alive and no other thread's for as long as `gate` is held.
+    #[inline]
+    pub(crate) fn handle(&self, gate: &Gate<'_>, operation: &'static str) -> Result<ncclComm_t> {
+        assert!(gate.guards(self));
+        let handle = self.handle.load(Ordering::Relaxed);
+        if handle.is_null() {
+            self.alive(operation)?;
+            return Err(self.origin(operation).invalid("the communicator is closed"));
+        }
+        Ok(handle)
+    }
+
+    /// Removes the only copy of the handle.
+    pub(crate) fn take_handle(&self, gate: &Gate<'_>) -> Option<ncclComm_t> {
+        assert!(gate.guards(self));
+        Some(self.handle.swap(null_mut(), Ordering::Relaxed)).filter(|handle| !handle.is_null())
+    }
+
+    /// The handle for use outside the lock, at the user's risk.
+    pub(crate) fn unguarded_handle(&self) -> ncclComm_t {
+        self.handle.load(Ordering::Relaxed)
+    }
+
+    /// NCCL's own view of the communicator. Asking changes it, so this needs the lock.
+    pub(crate) fn async_status(&self, gate: &Gate<'_>, operation: &'static str) -> Result<Status> {
+        // SAFETY: the gate keeps the handle alive and to ourselves.
+        unsafe { async_status(self.caller(operation), self.handle(gate, operation)?) }
+    }
+}
+
+/// # Safety
+/// `handle` is alive, and no other thread uses it.
+pub(crate) unsafe fn async_status(caller: Caller, handle: ncclComm_t) -> Result<Status> {
+    let mut state = ncclResult_t::ncclSuccess;
+    // SAFETY: the caller vouches for the handle.
+    unsafe { call!(caller, ncclCommGetAsyncError(handle, &mut state)) }?;
+    caller.status("the work in the background", state)
+}
+
+/// Proof that no other thread is in a call on a family's communicators.
+pub(crate) struct Gate<'a> {
+    family: &'a Family,
+    _guard: MutexGuard<'a, ()>,
+}
+
+impl Gate<'_> {
+    #[inline]
+    pub(crate) fn guards(&self, shared: &Shared) -> bool {
+        std::ptr::eq(self.family, Arc::as_ptr(&shared.family))
+    }
+}

@@ -1,0 +1,148 @@
+//! The element types that NCCL has.
+
+use std::fmt;
+
+use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
+use nccl_sys::ncclDataType_t;
+
+mod sealed {
+    pub trait Sealed: Sized {
+        /// The value's bytes in memory order, padded with zeros.
+        fn to_bytes(self) -> [u8; 8];
+        fn from_bytes(bytes: [u8; 8]) -> Self;
+    }
+}
+
+/// A type that NCCL can move and reduce.
+///
+/// These are `i8`, `u8`, `i32`, `u32`, `i64`, `u64`, `f32` and `f64`; with the feature `f16`,
+/// `half`'s `f16` and `bf16`; and with the feature `f8`, `float8`'s `F8E4M3` and `F8E5M2`.
+/// The trait is sealed, because a peer may send any bit pattern.
+pub trait Element:
+    sealed::Sealed + DeviceRepr + ValidAsZeroBits + Copy + Send + Sync + 'static
+{
+    /// This type as a run-time value.
+    const DATA_TYPE: DataType;
+}
+
+macro_rules! data_types {
+    ($($variant:ident $name:literal $size:literal $raw:ident,)*) => {
+        /// An element type, known at run time.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[doc(alias = "ncclDataType_t")]
+        #[non_exhaustive]
+        pub enum DataType {
+            $(#[doc = concat!("`", $name, "`, which is `", stringify!($raw), "` in C.")] $variant,)*
+        }
+
+        impl DataType {
+            /// The size of one element in bytes.
+            pub const fn size(self) -> usize {
+                match self { $(Self::$variant => $size,)* }
+            }
+
+            pub(crate) const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            pub(crate) const fn raw(self) -> ncclDataType_t {
+                match self { $(Self::$variant => ncclDataType_t::$raw,)* }
+            }
+        }
+    };
+}
+
+data_types! {
+    I8 "i8" 1 ncclInt8,
+    U8 "u8" 1 ncclUint8,
+    I32 "i32" 4 ncclInt32,
+    U32 "u32" 4 ncclUint32,
+    I64 "i64" 8 ncclInt64,
+    U64 "u64" 8 ncclUint64,
+    F16 "f16" 2 ncclFloat16,
+    Bf16 "bf16" 2 ncclBfloat16,
+    F32 "f32" 4 ncclFloat32,
+    F64 "f64" 8 ncclFloat64,
+    F8E4M3 "f8e4m3" 1 ncclFloat8e4m3,
+    F8E5M2 "f8e5m2" 1 ncclFloat8e5m2,
+}
+
+impl DataType {
+    pub(crate) const fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
+    }
+
+    /// The type to name when nothing is reduced: as bytes, fp8 moves on any NCCL and any GPU.
+    pub(crate) const fn raw_for_moving(self) -> ncclDataType_t {
+        if self.is_fp8() {
+            Self::U8.raw()
+        } else {
+            self.raw()
+        }
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+macro_rules! element {
+    ($type:ty, $variant:ident) => {
+        element!(
+            $type,
+            $variant,
+            <$type>::to_ne_bytes,
+            <$type>::from_ne_bytes
+        );
+    };
+    ($type:ty, $variant:ident, $to_bytes:expr, $from_bytes:expr) => {
+        const _: () = assert!(size_of::<$type>() == DataType::$variant.size());
+
+        impl Element for $type {
+            const DATA_TYPE: DataType = DataType::$variant;
+        }
+
+        impl sealed::Sealed for $type {
+            fn to_bytes(self) -> [u8; 8] {
+                let mut bytes = [0; 8];
+                bytes[..size_of::<Self>()].copy_from_slice(&$to_bytes(self));
+                bytes
+            }
+
+            fn from_bytes(bytes: [u8; 8]) -> Self {
+                $from_bytes(std::array::from_fn::<u8, { size_of::<$type>() }, _>(|i| {
+                    bytes[i]
+                }))
+            }
+        }
+    };
+}
+
+element!(i8, I8);
+element!(u8, U8);
+element!(i32, I32);
+element!(u32, U32);
+element!(i64, I64);
+element!(u64, U64);
+element!(f32, F32);
+element!(f64, F64);
+#[cfg(feature = "f16")]
+element!(half::f16, F16);
+#[cfg(feature = "f16")]
+element!(half::bf16, Bf16);
+#[cfg(feature = "f8")]
+element!(
+    float8::F8E4M3,
+    F8E4M3,
+    |x: Self| [x.to_bits()],
+    |[bits]: [u8; 1]| Self::from_bits(bits)
+);
+#[cfg(feature = "f8")]
+element!(
+    float8::F8E5M2,
+    F8E5M2,
+    |x: Self| [x.to_bits()],
+    |[bits]: [u8; 1]| Self::from_bits(bits)
+);

@@ -1,0 +1,283 @@
+//! The one error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::DriverError;
+use nccl_sys::{LoadError, Version};
+
+use super::element::DataType;
+
+/// The result of every fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What was called, and on which rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Origin {
+    /// The operation, such as `all_reduce`.
+    pub operation: &'static str,
+    /// The calling rank, where the call has one.
+    pub rank: Option<usize>,
+}
+
+impl Origin {
+    pub(crate) const fn new(operation: &'static str) -> Self {
+        Self {
+            operation,
+            rank: None,
+        }
+    }
+
+    pub(crate) const fn on(operation: &'static str, rank: usize) -> Self {
+        Self {
+            operation,
+            rank: Some(rank),
+        }
+    }
+
+    pub(crate) fn invalid(self, problem: impl Into<String>) -> Error {
+        Error::InvalidInput {
+            origin: self,
+            problem: problem.into(),
+        }
+    }
+
+    pub(crate) fn cuda(self, error: DriverError) -> Error {
+        let explanation = error
+            .error_string()
+            .unwrap_or(c"no explanation")
+            .to_string_lossy();
+        Error::Cuda {
+            origin: self,
+            code: error.0 as u32,
+            explanation: explanation.into_owned(),
+        }
+    }
+
+    /// Checks that the value of `argument` names one of `size` ranks.
+    pub(crate) fn rank_below(
+        self,
+        argument: &'static str,
+        actual: usize,
+        size: usize,
+    ) -> Result<()> {
+        if actual < size {
+            return Ok(());
+        }
+        Err(Error::RankOutOfRange {
+            origin: self,
+            argument,
+            actual,
+            size,
+        })
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.operation)?;
+        self.rank
+            .map_or(Ok(()), |rank| write!(f, " on rank {rank}"))
+    }
+}
+
+/// Why a call failed.
+///
+/// Bad input launches nothing and leaves the communicator usable. If its peers did launch, this
+/// rank must now make the corrected call or abort. Whether any other error killed the
+/// communicator is told by [`Comm::status`](crate::Comm::status).
+///
+/// `Debug` prints the same text as `Display`, because that is what `main` and `unwrap` show.
+#[derive(Clone, thiserror::Error)]
+#[non_exhaustive]
+#[allow(
+    missing_docs,
+    reason = "each variant's message shows what its fields mean"
+)]
+pub enum Error {
+    /// No usable NCCL library was found.
+    #[error(transparent)]
+    Load(#[from] LoadError),
+
+    /// NVIDIA's driver library could not be loaded.
+    #[error(
+        "NVIDIA's driver could not be loaded ({reason}). Install it, or start the container with \
+         GPU access (`docker run --gpus all`)"
+    )]
+    #[non_exhaustive]
+    NoDriver { reason: String },
+
+    /// The driver sees no GPU.
+    #[error("the driver sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES")]
+    NoGpu,
+
+    /// The CUDA driver reported an error. `code` is its `CUresult`.
+    #[error("{origin}: CUDA error {code}: {explanation}")]
+    #[non_exhaustive]
+    Cuda {
+        origin: Origin,
+        code: u32,
+        explanation: String,
+    },
+
+    /// NCCL reported an error. `code` is its `ncclResult_t`.
+    #[error("{origin}: {function} failed with code {code}: {explanation}")]
+    #[non_exhaustive]
+    Nccl {
+        origin: Origin,
+        function: &'static str,
+        code: u32,
+        explanation: String,
+    },
+
+    /// The operating system refused a thread or a file.
+    #[error("{action} failed: {cause}")]
+    #[non_exhaustive]
+    System {
+        action: String,
+        cause: Arc<std::io::Error>,
+    },
+
+    /// The loaded NCCL is too old for a call, a type or an option.
+    #[error(
+        "{feature} needs NCCL {needs}, but {loaded} is loaded. Set NCCL_RS_LIBRARY to a newer \
+         libnccl.so.2"
+    )]
+    #[non_exhaustive]
+    Unsupported {
+        feature: &'static str,
+        needs: Version,
+        loaded: Version,
+    },
+
+    /// A buffer or a list has the wrong length.
+    #[error("{origin}: `{buffer}` holds {actual} elements but needs {expected}")]
+    #[non_exhaustive]
+    Length {
+        origin: Origin,
+        buffer: &'static str,
+        expected: usize,
+        actual: usize,
+    },
+
+    /// A buffer cannot be cut into one equal part for each rank.
+    #[error(
+        "{origin}: `{buffer}` holds {actual} elements but needs a multiple of {size}, the number of ranks"
+    )]
+    #[non_exhaustive]
+    Indivisible {
+        origin: Origin,
+        buffer: &'static str,
+        actual: usize,
+        size: usize,
+    },
+
+    /// A size in bytes would not fit an `isize`.
+    #[error("{origin}: {actual} bytes overflow the limit of {}", isize::MAX)]
+    #[non_exhaustive]
+    Overflow { origin: Origin, actual: u128 },
+
+    /// A rank, root or peer is not in the communicator.
+    #[error("{origin}: `{argument}` is {actual} but must be below {size}, the number of ranks")]
+    #[non_exhaustive]
+    RankOutOfRange {
+        origin: Origin,
+        argument: &'static str,
+        actual: usize,
+        size: usize,
+    },
+
+    /// The root passed `None` for the buffer that only the root needs.
+    #[error("{origin}: `{buffer}` is `None` but this rank is the root, which must pass `Some`")]
+    #[non_exhaustive]
+    MissingRootBuffer {
+        origin: Origin,
+        buffer: &'static str,
+    },
+
+    /// A buffer or stream belongs to another GPU than the communicator's.
+    #[error("{origin}: `{argument}` is on GPU {actual} but the communicator is on GPU {expected}")]
+    #[non_exhaustive]
+    WrongDevice {
+        origin: Origin,
+        argument: &'static str,
+        expected: usize,
+        actual: usize,
+    },
+
+    /// The run-time data types of one call differ.
+    #[error("{origin}: `{argument}` is of type {actual} but the call is of type {expected}")]
+    #[non_exhaustive]
+    TypeMismatch {
+        origin: Origin,
+        argument: &'static str,
+        expected: DataType,
+        actual: DataType,
+    },
+
+    /// The stream is being captured into a CUDA graph.
+    #[error(
+        "{origin}: the stream is capturing a CUDA graph, which could outlive the buffers. Make \
+         the call outside the capture, or record it with `Comm::record` or through \
+         `Comm::allow_capture`"
+    )]
+    #[non_exhaustive]
+    Capturing { origin: Origin },
+
+    /// Any other bad argument or environment variable.
+    #[error("{origin}: {problem}")]
+    #[non_exhaustive]
+    InvalidInput { origin: Origin, problem: String },
+
+    /// Checking mode found that the ranks made different calls. Nothing was launched.
+    #[error("{origin}: the ranks made different calls, so none was launched\n{calls}")]
+    #[non_exhaustive]
+    Mismatch { origin: Origin, calls: String },
+
+    /// The deadline passed.
+    #[error("{origin}: {diagnosis}")]
+    #[non_exhaustive]
+    Timeout { origin: Origin, diagnosis: String },
+
+    /// This rank, or another on this host, aborted the communicator.
+    #[error("rank {by} aborted the communicator: {reason}")]
+    #[non_exhaustive]
+    Aborted { by: usize, reason: String },
+
+    /// The communicator failed earlier.
+    #[error("{origin}: the communicator is dead: {cause}")]
+    #[non_exhaustive]
+    Dead { origin: Origin, cause: Arc<Error> },
+
+    /// The communicator's work was cancelled, and it takes no more.
+    #[error("{origin}: rank {by} revoked the communicator. Shrink it, split it or drop it")]
+    #[non_exhaustive]
+    Revoked { origin: Origin, by: usize },
+
+    /// The communicator's memory is released.
+    #[error("{origin}: the communicator is suspended. Call `resume` on every rank first")]
+    #[non_exhaustive]
+    Suspended { origin: Origin },
+}
+
+impl Error {
+    pub(crate) fn system(action: impl Into<String>, cause: std::io::Error) -> Self {
+        Self::System {
+            action: action.into(),
+            cause: Arc::new(cause),
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        Origin::new("a driver call").cuda(error)
+    }
+}

@@ -1,0 +1,11 @@
+//! Plain values: errors, element types, operators, ids and buffers. Nothing here communicates.
+
+pub(crate) mod buffer;
+pub(crate) mod digest;
+pub(crate) mod element;
+pub(crate) mod error;
+pub(crate) mod raw_buffer;
+pub(crate) mod reduction;
+pub(crate) mod settings;
+pub(crate) mod signature;
+pub(crate) mod unique_id;

@@ -1,0 +1,73 @@
+//! Device memory that cudarc does not own.
+#![allow(unsafe_code)]
+
+use cudarc::driver::sys::CUdeviceptr;
+
+use super::buffer::{Buffer, BufferMut, Memory, Operand, Readable, Writable};
+use super::element::DataType;
+
+/// The element type of a [`RawBuffer`], whose real type is known only at run time.
+#[derive(Clone, Copy, Debug)]
+pub enum Untyped {}
+
+/// A framework's own device memory: an address, a count and a run-time type.
+///
+/// Every operation takes it, with the same checks of lengths, types and ranks as any buffer.
+///
+/// ```no_run
+/// use nccl::{Comm, DataType, RawBuffer, ReduceOp};
+/// use nccl::cudarc::driver::sys::CUstream;
+///
+/// # fn sum(comm: &Comm, address: u64, len: usize, stream: CUstream) -> nccl::Result<()> {
+/// // SAFETY: the tensor lives on the communicator's GPU, and `stream` orders all its uses.
+/// let (mut tensor, comm) = unsafe { (RawBuffer::new(address, len, DataType::Bf16), comm.on_raw(stream)) };
+/// comm.all_reduce_in_place(&mut tensor, ReduceOp::Sum)
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct RawBuffer {
+    address: CUdeviceptr,
+    len: usize,
+    data_type: DataType,
+}
+
+impl RawBuffer {
+    /// Describes `len` elements at `address`.
+    ///
+    /// # Safety
+    /// For every call that is given this value:
+    /// - the memory is aligned for `data_type`, reachable from the communicator's GPU, and stays
+    ///   allocated until the call's stream has finished the operation;
+    /// - its other uses are ordered with that stream, and it is writable if it is an output;
+    /// - it overlaps no other buffer of the call or its group, unless both are only read or NCCL
+    ///   defines that overlap as the in-place form.
+    pub unsafe fn new(address: CUdeviceptr, len: usize, data_type: DataType) -> Self {
+        Self {
+            address,
+            len,
+            data_type,
+        }
+    }
+
+    pub(crate) fn operand(&self) -> Operand<'static> {
+        Operand {
+            memory: Memory::Raw(self.address),
+            len: self.len,
+            data_type: self.data_type,
+        }
+    }
+}
+
+impl Buffer<Untyped> for RawBuffer {}
+impl Readable<Untyped> for RawBuffer {
+    fn input(&self) -> Operand<'_> {
+        self.operand()
+    }
+}
+
+impl BufferMut<Untyped> for RawBuffer {}
+impl Writable<Untyped> for RawBuffer {
+    fn output(&mut self) -> Operand<'_> {
+        self.operand()
+    }
+}

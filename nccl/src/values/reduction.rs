@@ -1,0 +1,96 @@
+//! The ways to combine the ranks' elements.
+
+use nccl_sys::ncclRedOp_t;
+
+use super::element::{DataType, Element};
+use super::raw_buffer::Untyped;
+
+/// How a reduction combines the ranks' elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias = "ncclRedOp_t")]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum. Integers wrap.
+    Sum,
+    /// The product. Integers wrap.
+    Prod,
+    /// The least element.
+    Min,
+    /// The greatest element.
+    Max,
+    /// The sum divided by the number of ranks. Integers round towards zero.
+    Avg,
+}
+
+/// A sum in which this rank's elements are first multiplied by its own factor.
+///
+/// ```no_run
+/// # fn weigh(comm: &nccl::Comm, gradient: &mut nccl::cudarc::driver::CudaSlice<f32>) -> nccl::Result<()> {
+/// let share_of_batch = 0.25;
+/// comm.all_reduce_in_place(gradient, nccl::PreMulSum(share_of_batch))
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[doc(alias("ncclRedOpCreatePreMulSum", "ncclRedOpDestroy"))]
+pub struct PreMulSum<T>(pub T);
+
+/// A [`ReduceOp`] or a [`PreMulSum`] for elements of type `T`. Sealed.
+pub trait Reduction<T>: Into<Operator> + Copy + Sealed {}
+
+impl<T> Reduction<T> for ReduceOp {}
+impl<T: Element> Reduction<T> for PreMulSum<T> {}
+impl<T: Element> Reduction<Untyped> for PreMulSum<T> {}
+
+pub trait Sealed {}
+impl Sealed for ReduceOp {}
+impl<T> Sealed for PreMulSum<T> {}
+
+/// A [`Reduction`] without its type.
+#[derive(Clone, Copy, Debug)]
+pub enum Operator {
+    Plain(ReduceOp),
+    PreMulSum {
+        factor: [u8; 8],
+        data_type: DataType,
+    },
+}
+
+impl Operator {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Plain(op) => op.describe().0,
+            Self::PreMulSum { .. } => "pre_mul_sum",
+        }
+    }
+}
+
+impl ReduceOp {
+    pub(crate) fn raw(self) -> ncclRedOp_t {
+        self.describe().1
+    }
+
+    fn describe(self) -> (&'static str, ncclRedOp_t) {
+        match self {
+            Self::Sum => ("sum", ncclRedOp_t::ncclSum),
+            Self::Prod => ("prod", ncclRedOp_t::ncclProd),
+            Self::Min => ("min", ncclRedOp_t::ncclMin),
+            Self::Max => ("max", ncclRedOp_t::ncclMax),
+            Self::Avg => ("avg", ncclRedOp_t::ncclAvg),
+        }
+    }
+}
+
+impl From<ReduceOp> for Operator {
+    fn from(op: ReduceOp) -> Self {
+        Self::Plain(op)
+    }
+}
+
+impl<T: Element> From<PreMulSum<T>> for Operator {
+    fn from(PreMulSum(factor): PreMulSum<T>) -> Self {
+        Self::PreMulSum {
+            factor: factor.to_bytes(),
+            data_type: T::DATA_TYPE,
+        }
+    }
+}

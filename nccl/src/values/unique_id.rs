@@ -1,0 +1,137 @@
+//! The id that the ranks of a new communicator share, and its text form.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::digest::Digest;
+use super::error::{Error, Origin};
+
+const BYTES: usize = 128;
+
+/// The id that all ranks of one new communicator share.
+///
+/// One process makes it with [`UniqueId::new`] and hands it to the others. It serves one
+/// communicator, and that process must live until every rank has joined. Joining connects to the
+/// address inside, so take ids only from peers that you trust.
+///
+/// Its text form, which the feature `serde` uses too, is the 128 bytes as 256 hexadecimal digits.
+#[derive(Clone, PartialEq, Eq, Hash)]
+#[doc(alias = "ncclUniqueId")]
+pub struct UniqueId([u8; BYTES]);
+
+impl UniqueId {
+    /// The id as NCCL and its other bindings hold it.
+    pub fn as_bytes(&self) -> &[u8; BYTES] {
+        &self.0
+    }
+
+    /// The id that [`as_bytes`](Self::as_bytes) or another NCCL binding gave.
+    pub fn from_bytes(bytes: [u8; BYTES]) -> Self {
+        Self(bytes)
+    }
+
+    pub(crate) fn digest(&self) -> Digest {
+        Digest::of(&self.0)
+    }
+
+    pub(crate) fn to_raw(&self) -> nccl_sys::ncclUniqueId {
+        nccl_sys::ncclUniqueId {
+            internal: self.0.map(|byte| byte as _),
+        }
+    }
+
+    pub(crate) fn from_raw(raw: nccl_sys::ncclUniqueId) -> Self {
+        Self(raw.internal.map(|byte| byte.to_ne_bytes()[0]))
+    }
+}
+
+impl fmt::Display for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+/// Shows only a digest, since whoever reads the id can join the job.
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "UniqueId(#{:08x})", self.digest().value() as u32)
+    }
+}
+
+impl FromStr for UniqueId {
+    type Err = Error;
+
+    /// Takes either case, and ignores white space around the digits.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let digits = text.trim();
+        let mut bytes = [0; BYTES];
+        hex::decode_to_slice(digits, &mut bytes).map_err(|cause| {
+            Origin::new("parsing a UniqueId").invalid(format!(
+                "expected the 256 hexadecimal digits that `to_string` gives, found {} characters ({cause})",
+                digits.chars().count()
+            ))
+        })?;
+        Ok(Self(bytes))
+    }
+}
+
+#[cfg(feature = "serde")]
+impl serde::Serialize for UniqueId {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+#[cfg(feature = "serde")]
+impl<'de> serde::Deserialize<'de> for UniqueId {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample() -> UniqueId {
+        UniqueId::from_bytes(std::array::from_fn(|i| (i * 2) as u8))
+    }
+
+    #[test]
+    fn stored_text_still_parses() {
+        let stored = include_str!("../../tests/samples/unique-id-v1.txt");
+        assert_eq!(stored.parse::<UniqueId>().unwrap(), sample());
+        assert_eq!(sample().to_string(), stored.trim());
+    }
+
+    #[test]
+    fn pasted_text_parses() {
+        let pasted = format!("  {}\r\n", sample().to_string().to_uppercase());
+        assert_eq!(pasted.parse::<UniqueId>().unwrap(), sample());
+    }
+
+    #[test]
+    fn damaged_text_is_refused() {
+        let text = sample().to_string();
+        for damaged in [
+            "",
+            &text[1..],
+            &format!("{text}00"),
+            &text.replace('a', "é"),
+            &text.replace('a', "g"),
+        ] {
+            let message = damaged.parse::<UniqueId>().unwrap_err().to_string();
+            assert!(message.contains("256 hexadecimal digits"), "{message}");
+        }
+    }
+
+    #[cfg(feature = "serde")]
+    #[test]
+    fn serde_uses_the_text_form() {
+        let json = serde_json::to_value(sample()).unwrap();
+        assert_eq!(json, sample().to_string());
+        assert_eq!(serde_json::from_value::<UniqueId>(json).unwrap(), sample());
+    }
+}
