@@ -1,0 +1,20 @@
+//! Tests the emulator through raw NCCL calls: that it computes, that it hangs where NCCL hangs,
+//! and that each of its checks can fail.
+
+#![allow(
+    clippy::undocumented_unsafe_blocks,
+    reason = "every C call is checked by the emulator, and many are wrong on purpose"
+)]
+
+mod faults;
+mod raw;
+mod results;
+mod violations;
+
+fn main() -> std::process::ExitCode {
+    let mut suite = nccl_harness::Suite::new();
+    results::register(&mut suite);
+    faults::register(&mut suite);
+    violations::register(&mut suite);
+    suite.run()
+}

@@ -1,0 +1,104 @@
+//! Each of these programs is wrong, and must end its process with the reason.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use cudarc::driver::result;
+use nccl_emulator::VIOLATION_STATUS;
+use nccl_harness::{Layout, Outcome, Result, Suite, World};
+
+use crate::raw::{F32, LONG, OK, Raw, at, hold, nccl, stream_on};
+
+pub fn register(suite: &mut Suite) {
+    let mut wrong = |name: &'static str, reason: &'static str, program: fn(Raw) -> Result| {
+        suite.script(name, move |rank| {
+            let raw = Raw::new(rank)?;
+            let stream = raw.stream.clone();
+            program(raw)?;
+            Ok(stream.synchronize()?)
+        });
+        suite
+            .test(format!("catches_{name}"), move || {
+                let mut world = World::start(Layout::processes(1))?;
+                world.start_case(name);
+                let outcome = world.outcome(0, LONG);
+                let Outcome::Exited { status, stderr } = outcome else {
+                    panic!("{outcome:?}")
+                };
+                assert!(
+                    status.code() == Some(VIOLATION_STATUS) && stderr.contains(reason),
+                    "{status}"
+                );
+                Ok(())
+            })
+            .emulator_only();
+    };
+    wrong("an_overrun", "outside the allocation of 16 bytes", |raw| {
+        let buffer = raw.stream.alloc_zeros::<f32>(4)?;
+        assert_eq!(raw.try_sum(at(&buffer), 5), OK);
+        Ok(())
+    });
+    wrong("a_null_buffer", "outside every allocation", |raw| {
+        assert_eq!(raw.try_sum(null_mut(), 1), OK);
+        Ok(())
+    });
+    wrong("a_free_that_overtakes_a_kernel", "use after free", |raw| {
+        let other = stream_on(0)?;
+        let buffer = other.alloc_zeros::<f32>(4)?;
+        let _held = hold(&raw.stream)?;
+        raw.sum(&buffer);
+        drop(buffer);
+        Ok(other.synchronize()?)
+    });
+    wrong("another_devices_buffer", "another device's memory", |raw| {
+        let buffer = stream_on(1)?.alloc_zeros::<f32>(4)?;
+        raw.stream.context().bind_to_thread()?;
+        raw.sum(&buffer);
+        Ok(raw.stream.synchronize()?)
+    });
+    wrong(
+        "a_stale_current_device",
+        "another device was current",
+        |raw| {
+            let buffer = raw.stream.alloc_zeros::<f32>(4)?;
+            let _other = stream_on(1)?;
+            raw.sum(&buffer);
+            Ok(())
+        },
+    );
+    wrong("a_dead_communicator", "was destroyed", |raw| {
+        nccl!(ncclCommAbort(raw.comm));
+        raw.status();
+        Ok(())
+    });
+    wrong("two_threads_in_a_communicator", "two threads", |raw| {
+        nccl!(ncclGroupStart());
+        nccl!(ncclSend(null_mut(), 0, F32, 0, raw.comm, raw.cu()));
+        let comm = raw.comm as usize;
+        std::thread::spawn(move || nccl!(ncclCommCount(comm as _, &mut 0)))
+            .join()
+            .unwrap();
+        Ok(())
+    });
+    wrong(
+        "freeing_registered_memory",
+        "freed while it is registered",
+        |raw| {
+            unsafe { result::free_sync(registered(&raw)? as _) }?;
+            Ok(())
+        },
+    );
+    wrong("a_forgotten_registration", "1 registrations left", |raw| {
+        registered(&raw).map(drop)
+    });
+    wrong("use_while_suspended", "suspended", |raw| {
+        nccl!(ncclCommSuspend?(raw.comm, 1));
+        raw.sum_of(1.0).map(drop)
+    });
+}
+
+fn registered(raw: &Raw) -> Result<*mut c_void> {
+    let memory = unsafe { result::malloc_sync(64) }? as *mut c_void;
+    nccl!(ncclCommRegister?(raw.comm, memory, 64, &mut null_mut()));
+    Ok(memory)
+}

@@ -1,0 +1,36 @@
+//! The world that consecutive cases share.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use crate::skip::Skip;
+use crate::{Layout, Result, World};
+
+thread_local!(static WORLD: RefCell<Option<World>> = const { RefCell::new(None) });
+
+pub struct Turn {
+    pub layout: Layout,
+    pub timeout: Duration,
+    /// The last case of a world answers for its clean end too.
+    pub is_last: bool,
+    pub shows_output: bool,
+}
+
+/// Runs a case. After a failure nothing is known about the world, so it is killed.
+pub fn run(name: &str, turn: Turn) -> Result {
+    let kept = WORLD.take().filter(|world| *world.layout() == turn.layout);
+    let mut world = kept.map_or_else(|| World::start(turn.layout), Ok)?;
+    let result = world.run_case(name, turn.timeout);
+    if result.as_ref().is_err_and(|error| !error.is::<Skip>()) {
+        return result;
+    }
+    if turn.shows_output {
+        print!("{}", world.all_output());
+    }
+    if turn.is_last {
+        world.finish(turn.timeout)?;
+    } else {
+        WORLD.set(Some(world));
+    }
+    result
+}
