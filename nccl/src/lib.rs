@@ -24,7 +24,9 @@
 
 mod comm;
 mod ffi;
+pub mod launch;
 mod operations;
+mod recovery;
 mod submission;
 mod values;
 

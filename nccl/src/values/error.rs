@@ -7,6 +7,7 @@ use cudarc::driver::DriverError;
 use nccl_sys::{LoadError, Version};
 
 use super::element::DataType;
+use super::launch_error::LaunchError;
 
 /// The result of every fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -99,6 +100,10 @@ pub enum Error {
     /// No usable NCCL library was found.
     #[error(transparent)]
     Load(#[from] LoadError),
+
+    /// The launcher's variables make no sense, or the ranks could not meet.
+    #[error(transparent)]
+    Launch(#[from] LaunchError),
 
     /// NVIDIA's driver library could not be loaded.
     #[error(

@@ -1,0 +1,75 @@
+//! A process's environment, read as people write it.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+
+use crate::launch::{LaunchError, os};
+
+/// NCCL counts ranks in a C `int`.
+pub(super) const MAX_RANKS: usize = i32::MAX as usize;
+
+/// Variables without the spaces around their values. A blank one counts as not set.
+#[derive(Clone, Default)]
+pub(crate) struct Variables(HashMap<String, String>);
+
+impl Variables {
+    pub fn of_this_process() -> Self {
+        let text = |raw: OsString| raw.to_string_lossy().into_owned();
+        std::env::vars_os()
+            .map(|(name, value)| (text(name), text(value)))
+            .collect()
+    }
+
+    /// What the parent, the grandparent and so on started with, as far as that can be read.
+    pub fn of_ancestors() -> Vec<Self> {
+        let read = |process| std::fs::read(format!("/proc/{process}/environ")).ok();
+        let parse = |block: Vec<u8>| Self::parse(String::from_utf8_lossy(&block).split('\0'));
+        os::ancestors().map_while(read).map(parse).collect()
+    }
+
+    pub fn parse<'a>(assignments: impl Iterator<Item = &'a str>) -> Self {
+        let pairs = assignments.filter_map(|assignment| assignment.split_once('='));
+        pairs
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .collect()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0
+            .get(name)
+            .map(|value| value.trim())
+            .filter(|value| !value.is_empty())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    pub fn number(&self, name: &str) -> Result<Option<usize>, LaunchError> {
+        let parse = |text: &str| {
+            let number = text.parse().ok().filter(|&number| number <= MAX_RANKS);
+            number.ok_or_else(|| self.refuse(name, format!("a whole number from 0 to {MAX_RANKS}")))
+        };
+        self.get(name).map(parse).transpose()
+    }
+
+    pub fn refuse(&self, name: &str, expected: impl AsRef<str>) -> LaunchError {
+        let value = self.get(name).unwrap_or_default();
+        LaunchError::environment(format!(
+            "{name} is {value:?}, but must be {}",
+            expected.as_ref()
+        ))
+    }
+}
+
+impl FromIterator<(String, String)> for Variables {
+    fn from_iter<I: IntoIterator<Item = (String, String)>>(pairs: I) -> Self {
+        Self(pairs.into_iter().collect())
+    }
+}
+
+pub(crate) fn half_set(set: &str, unset: &str) -> LaunchError {
+    LaunchError::environment(format!(
+        "{set} is set, but {unset} is not. Set both, or neither"
+    ))
+}

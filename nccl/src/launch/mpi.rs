@@ -1,0 +1,83 @@
+//! Joining from a communicator of rsmpi.
+
+use ::mpi::traits::{Communicator, CommunicatorCollectives, Root};
+use cudarc::driver::CudaContext;
+
+use super::detect::device_for;
+use super::rendezvous::deadline::Pause;
+use super::{LaunchError, Meeting, MissingRanks};
+use crate::{Comm, CommBuilder, Result, UniqueId};
+
+impl Comm {
+    /// Makes a communicator with the ranks of an MPI communicator, for programs that already call
+    /// `MPI_Init`. Needs the feature `mpi`. Collective.
+    ///
+    /// The ranks of `world` on one host take its GPUs in order, or all take GPU 0 if only one is
+    /// visible. To choose the GPU yourself, see [`CommBuilder::shared_id_from_mpi`].
+    ///
+    /// # Errors
+    /// As [`Comm::from_env`]. After a timeout `world` has a barrier pending, so do not use it again.
+    pub fn from_mpi(world: &impl Communicator) -> Result<Self> {
+        Self::builder().from_mpi(world)
+    }
+}
+
+impl CommBuilder {
+    /// [`Comm::from_mpi`] with these options.
+    #[allow(
+        clippy::wrong_self_convention,
+        reason = "named after the constructor of `Comm`"
+    )]
+    pub fn from_mpi(&self, world: &impl Communicator) -> Result<Comm> {
+        let id = self.shared_id_from_mpi(world)?;
+        let host = world.split_shared(world.rank());
+        let device = device_for(
+            Some(host.rank() as usize),
+            Some(host.size() as usize),
+            crate::device_count()?,
+        )?;
+        self.init(
+            CudaContext::new(device)?.default_stream(),
+            &id,
+            world.rank() as usize,
+            world.size() as usize,
+        )
+    }
+
+    /// Returns the same new id on every rank of `world`. Needs the feature `mpi`. Collective.
+    ///
+    /// # Errors
+    /// [`LaunchError::Timeout`] if a rank does not come by the deadline.
+    pub fn shared_id_from_mpi(&self, world: &impl Communicator) -> Result<UniqueId> {
+        let meeting = Meeting::new(
+            world.rank() as usize,
+            world.size() as usize,
+            self.deadline()?,
+        )?;
+        wait_for_all(world, &meeting)?;
+
+        let made = (meeting.rank() == 0).then(UniqueId::new);
+        let id = made.as_ref().and_then(|made| made.as_ref().ok());
+        let (mut exists, mut bytes) = (id.is_some(), id.map_or([0; 128], |id| *id.as_bytes()));
+        let root = world.process_at_rank(0);
+        root.broadcast_into(&mut exists);
+        root.broadcast_into(&mut bytes[..]);
+        let received = exists.then(|| UniqueId::from_bytes(bytes));
+        made.unwrap_or_else(|| Ok(received.ok_or(LaunchError::NoId { rank: 0 })?))
+    }
+}
+
+/// MPI's blocking calls have no deadline, so they start only when every rank is here.
+fn wait_for_all(world: &impl Communicator, meeting: &Meeting) -> Result<()> {
+    let pause = Pause::new();
+    let mut barrier = world.immediate_barrier();
+    while let Err(pending) = barrier.test() {
+        if !pause.sleep(meeting.deadline) {
+            // MPI cannot cancel a barrier, and rsmpi panics if an unfinished request is dropped.
+            std::mem::forget(pending);
+            return Err(meeting.timeout("an MPI barrier", MissingRanks::default()));
+        }
+        barrier = pending;
+    }
+    Ok(())
+}

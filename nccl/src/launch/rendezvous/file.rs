@@ -1,0 +1,184 @@
+//! Meeting in a shared folder.
+
+use std::fmt;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::board::{self, Board};
+use super::roll::Party;
+use super::{Meeting, Rendezvous};
+use crate::launch::{LaunchError, os};
+use crate::{Result, UniqueId};
+
+/// More than any message of ours.
+const READ_LIMIT: u64 = 256;
+
+/// Meets in a folder that every rank can write to, as the same user.
+///
+/// The files lie in a subfolder that only that user can open. Those that a killed job left are
+/// never taken, so one folder serves run after run. Jobs that use it at the same time each need a
+/// [name](Self::job).
+#[derive(Clone, Debug)]
+pub struct FileRendezvous {
+    folder: PathBuf,
+    job: String,
+}
+
+impl FileRendezvous {
+    /// Meets in `folder`, which is created when it is first needed.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: folder.into(),
+            job: String::new(),
+        }
+    }
+
+    /// Names the job. Ranks that give another name are never seen.
+    #[must_use]
+    pub fn job(mut self, name: impl Into<String>) -> Self {
+        self.job = name.into();
+        self
+    }
+
+    pub(crate) fn open(&self) -> Result<PrivateFolder> {
+        Ok(PrivateFolder::within(&self.folder)
+            .map_err(|error| LaunchError::channel(self, error))?)
+    }
+
+    pub(crate) fn meet(&self, party: &Party<'_>) -> Result<UniqueId> {
+        board::meet(&mut self.open()?, self, &self.job, party)
+    }
+}
+
+impl Rendezvous for FileRendezvous {
+    fn share(&self, meeting: &Meeting, make_id: &dyn Fn() -> Result<UniqueId>) -> Result<UniqueId> {
+        self.meet(&Party::everyone(meeting, make_id))
+    }
+}
+
+impl fmt::Display for FileRendezvous {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the folder {}", self.folder.display())
+    }
+}
+
+/// A folder in which no other user can read, write or plant a file.
+pub(crate) struct PrivateFolder {
+    path: PathBuf,
+    letters_sent: u32,
+}
+
+impl PrivateFolder {
+    fn within(parent: &Path) -> io::Result<Self> {
+        let user = os::user_id();
+        let path = parent.join(format!("nccl-rs-{user}"));
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&path)?;
+        let found = fs::symlink_metadata(&path)?;
+        if !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
+            let path = path.display();
+            return Err(io::Error::other(format!(
+                "{path} is not a folder private to this user. Remove it, or choose another"
+            )));
+        }
+        Ok(Self {
+            path,
+            letters_sent: 0,
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Fails with `AlreadyExists` for all callers but the first.
+    pub fn create(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+        OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(self.path.join(name))?
+            .write_all(contents)
+    }
+
+    pub fn read_up_to(&self, name: &str, limit: u64) -> io::Result<Option<Vec<u8>>> {
+        // Opening the folder makes an NFS client forget that the file was not there last time.
+        File::open(&self.path)?;
+        let mut contents = Vec::new();
+        match File::open(self.path.join(name))
+            .and_then(|file| file.take(limit).read_to_end(&mut contents))
+        {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle
+                ) =>
+            {
+                Ok(None)
+            }
+            read => read.map(|_| Some(contents)),
+        }
+    }
+
+    fn letters_in(&self, inbox: &str) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            names.extend(
+                entry?
+                    .file_name()
+                    .into_string()
+                    .ok()
+                    .filter(|name| name.starts_with(inbox)),
+            );
+        }
+        names.sort();
+        Ok(names)
+    }
+}
+
+impl Board for PrivateFolder {
+    fn post(&mut self, name: &str, value: &[u8]) -> io::Result<()> {
+        let draft = format!("draft.{:032x}", os::nonce()?);
+        let posted = self
+            .create(&draft, value)
+            .and_then(|()| fs::rename(self.path.join(&draft), self.path.join(name)));
+        posted.inspect_err(|_| self.remove(&draft))
+    }
+
+    fn read(&mut self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        self.read_up_to(name, READ_LIMIT)
+    }
+
+    fn remove(&mut self, name: &str) {
+        let _ = fs::remove_file(self.path.join(name));
+    }
+
+    fn deliver(&mut self, inbox: &str, letter: &[u8]) -> io::Result<()> {
+        self.letters_sent += 1;
+        self.post(
+            &format!("{inbox}.{:08x}.{:032x}", self.letters_sent, os::nonce()?),
+            letter,
+        )
+    }
+
+    fn collect(&mut self, inbox: &str) -> io::Result<Vec<Vec<u8>>> {
+        let mut letters = Vec::new();
+        for name in self.letters_in(inbox)? {
+            if let Some(letter) = self.read(&name)? {
+                letters.push(letter);
+                self.remove(&name);
+            }
+        }
+        Ok(letters)
+    }
+
+    fn remove_inbox(&mut self, inbox: &str) {
+        for name in self.letters_in(inbox).unwrap_or_default() {
+            self.remove(&name);
+        }
+    }
+}

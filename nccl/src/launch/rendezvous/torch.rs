@@ -1,0 +1,199 @@
+//! Meeting in the store that torchrun's agent serves.
+//!
+//! A request is one byte for its kind, then its fields. A key or a value is its length, as a `u64`
+//! in the machine's byte order, then its bytes.
+
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use super::board::{self, Board, LETTER_BYTES};
+use super::deadline::Pause;
+use super::roll::Party;
+use super::socket::{Address, Socket};
+use super::{Meeting, Rendezvous};
+use crate::launch::LaunchError;
+use crate::{Result, UniqueId};
+
+const VALIDATE: u8 = 0;
+const SET: u8 = 1;
+const COMPARE_SET: u8 = 2;
+const DELETE_KEY: u8 = 8;
+const APPEND: u8 = 9;
+const VALIDATION_NUMBER: u32 = 0x3c85_f7ce;
+
+/// Holds the letters of a million ranks.
+const VALUE_LIMIT: u64 = 128 << 20;
+/// Shorter than every value of ours.
+const ABSENT: &[u8] = b"-";
+/// How long the store stays in use after the deadline, to tell each rank who was missing.
+const OVERTIME: Duration = Duration::from_secs(2);
+
+/// Meets in a running `TCPStore` of PyTorch 2.2 or later, such as the one that torchrun's agent
+/// keeps at `MASTER_ADDR` and `MASTER_PORT`.
+///
+/// Keys from before a restart are never taken. The store lets in anyone who can reach its port.
+#[derive(Clone, Debug)]
+pub struct TorchRendezvous {
+    address: Address,
+    job: String,
+}
+
+impl TorchRendezvous {
+    /// Takes the store's address as `host:port`.
+    ///
+    /// # Errors
+    /// If `address` has another form.
+    pub fn new(address: &str) -> Result<Self> {
+        Address::parse(address).map(Self::at)
+    }
+
+    pub(crate) fn at(address: Address) -> Self {
+        Self {
+            address,
+            job: String::new(),
+        }
+    }
+
+    /// Names the job. Ranks that give another name are never seen.
+    #[must_use]
+    pub fn job(mut self, name: impl Into<String>) -> Self {
+        self.job = name.into();
+        self
+    }
+
+    fn connect(&self, meeting: &Meeting) -> io::Result<Store> {
+        let pause = Pause::new();
+        let mut socket = loop {
+            match self.address.connect(meeting.deadline) {
+                Ok(socket) => break socket,
+                Err(error) if !pause.sleep(meeting.deadline) || meeting.deadline.has_passed() => {
+                    return Err(error);
+                }
+                Err(_) => {}
+            }
+        };
+        socket.deadline = meeting.deadline.extended(OVERTIME);
+        socket.write_all(&[&[VALIDATE][..], &VALIDATION_NUMBER.to_ne_bytes()].concat())?;
+        Ok(Store {
+            socket,
+            collected: 0,
+        })
+    }
+}
+
+impl Rendezvous for TorchRendezvous {
+    fn share(&self, meeting: &Meeting, make_id: &dyn Fn() -> Result<UniqueId>) -> Result<UniqueId> {
+        let mut store = self
+            .connect(meeting)
+            .map_err(|error| LaunchError::channel(self, error))?;
+        board::meet(
+            &mut store,
+            self,
+            &self.job,
+            &Party::everyone(meeting, make_id),
+        )
+    }
+}
+
+impl fmt::Display for TorchRendezvous {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PyTorch's store on {}", self.address)
+    }
+}
+
+struct Store {
+    socket: Socket,
+    /// Bytes of the inbox that were handed out already.
+    collected: usize,
+}
+
+impl Store {
+    fn request(&mut self, kind: u8, name: &str, values: &[&[u8]]) -> io::Result<()> {
+        let key = format!("/nccl-rs/{name}");
+        let mut request = vec![kind];
+        for field in [key.as_bytes()].iter().chain(values) {
+            request.extend(framed(field));
+        }
+        self.socket.write_all(&request)
+    }
+}
+
+fn framed(field: &[u8]) -> Vec<u8> {
+    [&(field.len() as u64).to_ne_bytes(), field].concat()
+}
+
+fn read_value(reader: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut length = [0; 8];
+    reader.read_exact(&mut length)?;
+    let length = u64::from_ne_bytes(length);
+    if length > VALUE_LIMIT {
+        return Err(io::Error::other(format!(
+            "it announced a value of {length} bytes, so it is no such store"
+        )));
+    }
+    let mut value = Vec::new();
+    match reader.take(length).read_to_end(&mut value)? as u64 == length {
+        true => Ok(value),
+        false => Err(io::ErrorKind::UnexpectedEof.into()),
+    }
+}
+
+impl Board for Store {
+    fn post(&mut self, name: &str, value: &[u8]) -> io::Result<()> {
+        self.request(SET, name, &[value])
+    }
+
+    /// A plain get is an error for a key that is absent. Comparing changes nothing here, and
+    /// answers with the key's value or, if it has none, with the value expected.
+    fn read(&mut self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        self.request(COMPARE_SET, name, &[ABSENT, ABSENT])?;
+        Ok(Some(read_value(&mut self.socket)?).filter(|value| value != ABSENT))
+    }
+
+    fn remove(&mut self, name: &str) {
+        let _count = self
+            .request(DELETE_KEY, name, &[])
+            .and_then(|()| self.socket.receive::<8>());
+    }
+
+    fn deliver(&mut self, inbox: &str, letter: &[u8]) -> io::Result<()> {
+        self.request(APPEND, inbox, &[letter])
+    }
+
+    fn collect(&mut self, inbox: &str) -> io::Result<Vec<Vec<u8>>> {
+        let all = self.read(inbox)?.unwrap_or_default();
+        let new = all.get(self.collected..).unwrap_or_default();
+        self.collected = all.len();
+        Ok(new.chunks(LETTER_BYTES).map(<[u8]>::to_vec).collect())
+    }
+
+    fn remove_inbox(&mut self, inbox: &str) {
+        self.remove(inbox);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::launch::tests::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_value_reads_back_whole_or_not_at_all(value: Vec<u8>, cut: prop::sample::Index) {
+            let frame = framed(&value);
+            prop_assert_eq!(read_value(&mut &[&frame[..], b"next"].concat()[..]).unwrap(), value);
+            prop_assert!(read_value(&mut &frame[..cut.index(frame.len())]).is_err());
+        }
+
+        #[test]
+        fn a_huge_length_is_refused_unread(length in VALUE_LIMIT + 1..) {
+            let length = length.to_ne_bytes();
+            prop_assert!(read_value(&mut length.chain(io::repeat(0))).unwrap_err().to_string().contains("announced"));
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! The two messages between a guest and the host. Each has one fixed size, so no peer ever states a length.
+
+use crate::UniqueId;
+use crate::launch::MissingRanks;
+
+/// A guest's introduction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Hello {
+    /// Random, so that an answer that quotes it cannot be an old one.
+    pub nonce: u128,
+    /// A digest of the ranks that the guest expects.
+    pub members: u128,
+    pub rank: usize,
+    pub size: usize,
+}
+
+impl Hello {
+    pub const BYTES: usize = 40;
+
+    pub fn encode(&self) -> Vec<u8> {
+        let numbers = words([self.rank, self.size]);
+        [
+            &self.nonce.to_le_bytes()[..],
+            &self.members.to_le_bytes(),
+            &numbers,
+        ]
+        .concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (nonce, rest) = bytes.split_first_chunk()?;
+        let (members, rest) = rest.split_first_chunk()?;
+        let [rank, size] = numbers(rest)[..] else {
+            return None;
+        };
+        let hello = Self {
+            nonce: u128::from_le_bytes(*nonce),
+            members: u128::from_le_bytes(*members),
+            rank,
+            size,
+        };
+        (bytes.len() == Self::BYTES && rank < size).then_some(hello)
+    }
+}
+
+/// The host's answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Id(UniqueId),
+    Missing(MissingRanks),
+    Duplicate {
+        rank: usize,
+    },
+    SizeMismatch {
+        rank: usize,
+        expected: usize,
+        actual: usize,
+    },
+    NoId {
+        host: usize,
+    },
+    LeftOut,
+    MembersDiffer {
+        rank: usize,
+    },
+    /// The host expected other members than this guest, and has given up.
+    Rival {
+        host: usize,
+    },
+}
+
+impl Verdict {
+    pub const BYTES: usize = 129;
+
+    pub fn encode(&self) -> Vec<u8> {
+        let (tag, body) = match *self {
+            Self::Id(ref id) => (1, id.as_bytes().to_vec()),
+            Self::Missing(ref missing) => (
+                2,
+                words(
+                    [missing.count().unwrap_or(0)]
+                        .into_iter()
+                        .chain(missing.lowest().iter().copied()),
+                ),
+            ),
+            Self::Duplicate { rank } => (3, words([rank])),
+            Self::SizeMismatch {
+                rank,
+                expected,
+                actual,
+            } => (4, words([rank, expected, actual])),
+            Self::NoId { host } => (5, words([host])),
+            Self::LeftOut => (6, Vec::new()),
+            Self::MembersDiffer { rank } => (7, words([rank])),
+            Self::Rival { host } => (8, words([host])),
+        };
+        let mut bytes = [vec![tag], body].concat();
+        bytes.resize(Self::BYTES, 0);
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (tag, body) = bytes.split_first()?;
+        let body: [u8; 128] = body.try_into().ok()?;
+        let numbers = numbers(&body);
+        let first = numbers[0];
+        Some(match tag {
+            1 => Self::Id(UniqueId::from_bytes(body)),
+            2 => Self::Missing(MissingRanks::new(first, numbers.into_iter().skip(1))),
+            3 => Self::Duplicate { rank: first },
+            4 => Self::SizeMismatch {
+                rank: first,
+                expected: numbers[1],
+                actual: numbers[2],
+            },
+            5 => Self::NoId { host: first },
+            6 => Self::LeftOut,
+            7 => Self::MembersDiffer { rank: first },
+            8 => Self::Rival { host: first },
+            _ => return None,
+        })
+    }
+}
+
+fn words(numbers: impl IntoIterator<Item = usize>) -> Vec<u8> {
+    numbers
+        .into_iter()
+        .flat_map(|number| (number as u32).to_le_bytes())
+        .collect()
+}
+
+fn numbers(bytes: &[u8]) -> Vec<usize> {
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&word| u32::from_le_bytes(word) as usize)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::launch::tests::seeded;
+
+    fn any_verdict() -> impl Strategy<Value = Verdict> {
+        let rank = || 0..i32::MAX as usize;
+        prop_oneof![
+            any::<[u8; 128]>().prop_map(|bytes| Verdict::Id(UniqueId::from_bytes(bytes))),
+            vec(rank(), 0..50)
+                .prop_map(|ranks| Verdict::Missing(MissingRanks::new(ranks.len(), ranks))),
+            rank().prop_map(|rank| Verdict::Duplicate { rank }),
+            (rank(), rank(), rank()).prop_map(|(rank, expected, actual)| Verdict::SizeMismatch {
+                rank,
+                expected,
+                actual
+            }),
+            rank().prop_map(|host| Verdict::NoId { host }),
+            Just(Verdict::LeftOut),
+            rank().prop_map(|rank| Verdict::MembersDiffer { rank }),
+            rank().prop_map(|host| Verdict::Rival { host }),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_hello_reads_back_if_its_rank_is_in_range(nonce: u128, members: u128, rank: u32, size: u32) {
+            let hello = Hello { nonce, members, rank: rank as usize, size: size as usize };
+            prop_assert_eq!(Hello::decode(&hello.encode()), (rank < size).then_some(hello));
+        }
+
+        #[test]
+        fn a_verdict_reads_back(verdict in any_verdict()) {
+            prop_assert_eq!(Verdict::decode(&verdict.encode()), Some(verdict));
+        }
+
+        #[test]
+        fn no_other_length_is_a_message(bytes in vec(0..10u8, 140)) {
+            for length in 0..bytes.len() {
+                prop_assert!(length == Hello::BYTES || Hello::decode(&bytes[..length]).is_none());
+                prop_assert!(length == Verdict::BYTES || Verdict::decode(&bytes[..length]).is_none());
+            }
+        }
+
+        #[test]
+        fn any_list_of_missing_ranks_can_be_shown(body: [u8; 128]) {
+            let Some(Verdict::Missing(missing)) = Verdict::decode(&[&[2], &body[..]].concat()) else { unreachable!() };
+            prop_assert!(missing.to_string().contains("rank"));
+        }
+    }
+}

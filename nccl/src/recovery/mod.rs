@@ -1,0 +1,3 @@
+//! Going on after a rank has failed.
+
+pub(crate) mod regroup;

@@ -1,0 +1,226 @@
+//! What every rendezvous with a host promises.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::thread::{sleep, spawn};
+use std::time::Duration;
+
+use nccl::launch::{LaunchError, Meeting};
+use nccl_harness::Suite;
+
+use crate::place::{AMPLE, Attempt, Place, agreed, arrive, failure, made_up_id};
+
+/// Time enough for a thread that has started to reach the host.
+const SETTLE: Duration = Duration::from_millis(300);
+const SHORT: Duration = Duration::from_secs(1);
+
+type Check = fn(Place);
+
+pub fn register(suite: &mut Suite) {
+    let everywhere: [(&str, Check); 10] = [
+        ("ranks_come_in_any_order", ranks_come_in_any_order),
+        ("each_call_has_its_own_id", each_call_has_its_own_id),
+        (
+            "every_rank_hears_who_is_missing",
+            every_rank_hears_who_is_missing,
+        ),
+        ("a_missing_rank_0_is_named", a_missing_rank_0_is_named),
+        (
+            "a_huge_world_times_out_like_any",
+            a_huge_world_times_out_like_any,
+        ),
+        (
+            "a_rank_that_gave_up_can_return",
+            a_rank_that_gave_up_can_return,
+        ),
+        ("a_duplicate_rank_is_an_error", |place| duplicate(place, 1)),
+        ("a_duplicate_rank_0_is_an_error", |place| {
+            duplicate(place, 0)
+        }),
+        (
+            "another_world_size_is_an_error",
+            another_world_size_is_an_error,
+        ),
+        (
+            "no_one_waits_for_an_id_that_failed",
+            no_one_waits_for_an_id_that_failed,
+        ),
+    ];
+    let mut add = |kind: &'static str, name: &str, check: Check| {
+        let test = suite.test(format!("{kind}::{name}"), move || {
+            check(Place::new(kind));
+            Ok(())
+        });
+        test.emulator_only();
+    };
+    for kind in Place::KINDS {
+        everywhere
+            .iter()
+            .for_each(|&(name, check)| add(kind, name, check));
+    }
+    add("file", "two_jobs_share_the_place", two_jobs_share_the_place);
+    add(
+        "torch",
+        "two_jobs_share_the_place",
+        two_jobs_share_the_place,
+    );
+    add(
+        "file",
+        "files_are_private_and_removed",
+        files_are_private_and_removed,
+    );
+    add(
+        "file",
+        "a_folder_that_others_can_open_is_refused",
+        a_folder_that_others_can_open_is_refused,
+    );
+}
+
+#[track_caller]
+fn missing(attempt: Attempt) -> Vec<usize> {
+    match failure(attempt) {
+        LaunchError::Timeout { missing, .. } => missing.lowest().to_vec(),
+        other => panic!("{other}"),
+    }
+}
+
+fn ranks_come_in_any_order(place: Place) {
+    let job = place.job("");
+    for order in [[0, 1, 2], [2, 0, 1], [2, 1, 0]] {
+        agreed(order.map(|rank| {
+            sleep(Duration::from_millis(30));
+            arrive(&job, rank, 3, AMPLE)
+        }));
+    }
+}
+
+fn each_call_has_its_own_id(place: Place) {
+    let ranks = [0, 1, 2, 3].map(|rank| {
+        let job = place.job("");
+        let share = move |_| {
+            job.share(&Meeting::new(rank, 4, Some(AMPLE)).unwrap(), &made_up_id)
+                .unwrap()
+        };
+        spawn(|| (0..50).map(share).collect::<Vec<_>>())
+    });
+    let ids = ranks.map(|rank| rank.join().unwrap());
+    assert!(ids.iter().all(|theirs| *theirs == ids[0]));
+    assert!(ids[0].windows(2).all(|pair| pair[0] != pair[1]));
+}
+
+/// Rank 1 gives up before rank 0 does, and rank 3 after.
+fn every_rank_hears_who_is_missing(place: Place) {
+    let job = place.job("");
+    for attempt in [(0, SHORT * 2), (1, SHORT), (3, AMPLE)]
+        .map(|(rank, timeout)| arrive(&job, rank, 5, timeout))
+    {
+        let message = failure(attempt).to_string();
+        assert!(message.contains("ranks 2, 4 did not come"), "{message}");
+    }
+}
+
+fn a_missing_rank_0_is_named(place: Place) {
+    assert_eq!(missing(arrive(&place.job(""), 1, 2, SETTLE)), [0]);
+}
+
+fn a_huge_world_times_out_like_any(place: Place) {
+    let message = failure(arrive(&place.job(""), 0, 1 << 20, SETTLE)).to_string();
+    assert!(message.contains("30, 31 and 1048544 more"), "{message}");
+    assert!(Meeting::new(0, 1 << 31, None).is_err() && Meeting::new(2, 2, None).is_err());
+}
+
+fn a_rank_that_gave_up_can_return(place: Place) {
+    let job = place.job("");
+    let host = arrive(&job, 0, 3, AMPLE);
+    assert_eq!(missing(arrive(&job, 1, 3, SHORT)), [2]);
+    agreed([host, arrive(&job, 1, 3, AMPLE), arrive(&job, 2, 3, AMPLE)]);
+}
+
+fn duplicate(place: Place, twin: usize) {
+    let job = place.job("");
+    let early = [0, 1].map(|rank| arrive(&job, rank, 3, AMPLE));
+    sleep(SETTLE);
+    let late = arrive(&job, twin, 3, AMPLE);
+    for attempt in early.into_iter().chain([late]) {
+        let error = failure(attempt);
+        assert!(
+            matches!(error, LaunchError::DuplicateRank { rank, .. } if rank == twin),
+            "{error}"
+        );
+    }
+}
+
+fn another_world_size_is_an_error(place: Place) {
+    let job = place.job("");
+    for attempt in [arrive(&job, 0, 2, AMPLE), arrive(&job, 3, 4, AMPLE)] {
+        let error = failure(attempt);
+        assert!(
+            matches!(
+                error,
+                LaunchError::SizeMismatch {
+                    rank: 3,
+                    expected: 2,
+                    actual: 4,
+                    ..
+                }
+            ),
+            "{error}"
+        );
+    }
+}
+
+fn no_one_waits_for_an_id_that_failed(place: Place) {
+    let job = place.job("");
+    let guest = arrive(&job, 1, 2, AMPLE);
+    let host = job.share(&Meeting::new(0, 2, None).unwrap(), &|| {
+        Err(LaunchError::custom("no network").into())
+    });
+    assert_eq!(host.unwrap_err().to_string(), "no network");
+    assert!(matches!(failure(guest), LaunchError::NoId { rank: 0, .. }));
+}
+
+fn two_jobs_share_the_place(place: Place) {
+    let (a, b) = (place.job("a"), place.job("b/../\n"));
+    let early = [arrive(&a, 0, 2, AMPLE), arrive(&b, 1, 2, AMPLE)];
+    sleep(SETTLE);
+    let [a0, b1] = early;
+    assert_ne!(
+        agreed([a0, arrive(&a, 1, 2, AMPLE)]),
+        agreed([b1, arrive(&b, 0, 2, AMPLE)])
+    );
+}
+
+fn entries(folder: impl AsRef<std::path::Path>) -> Vec<std::path::PathBuf> {
+    fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect()
+}
+
+fn files_are_private_and_removed(place: Place) {
+    let job = place.job("");
+    let host = arrive(&job, 0, 2, AMPLE);
+    sleep(SETTLE);
+    let [folder] = &entries(place.name())[..] else {
+        panic!("expected one subfolder")
+    };
+    let mode = |path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+    assert_eq!(mode(folder.clone()), 0o700);
+    assert_eq!(
+        entries(folder).into_iter().map(mode).collect::<Vec<_>>(),
+        [0o600]
+    );
+    agreed([host, arrive(&job, 1, 2, AMPLE)]);
+    assert!(entries(folder).is_empty());
+}
+
+fn a_folder_that_others_can_open_is_refused(place: Place) {
+    let job = place.job("");
+    agreed([0, 1].map(|rank| arrive(&job, rank, 2, AMPLE)));
+    fs::set_permissions(&entries(place.name())[0], fs::Permissions::from_mode(0o777)).unwrap();
+    assert!(
+        failure(arrive(&job, 1, 2, AMPLE))
+            .to_string()
+            .contains("not a folder private to this user")
+    );
+}

@@ -1,0 +1,31 @@
+//! Launchers, rendezvous and regrouping.
+//!
+//! `NCCL_TEST_LAUNCHER` runs the launcher tests under a command of your own in place of Open MPI
+//! and MPICH. It gets a number of ranks and a program after it: `srun --mpi=pmi2 -n`.
+
+mod channels;
+mod job;
+mod launchers;
+mod place;
+mod plain;
+mod rank_program;
+mod regroup;
+mod strangers;
+mod torch_store;
+
+use std::process::ExitCode;
+
+use nccl_harness::Suite;
+
+fn main() -> ExitCode {
+    if let Some(status) = rank_program::run_if_asked() {
+        return status;
+    }
+    let mut suite = Suite::new();
+    channels::register(&mut suite);
+    strangers::register(&mut suite);
+    plain::register(&mut suite);
+    launchers::register(&mut suite);
+    regroup::register(&mut suite);
+    suite.run()
+}

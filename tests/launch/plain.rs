@@ -1,0 +1,133 @@
+//! Ranks that are started one by one with variables, as on Kubernetes, and programs run alone.
+
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use nccl_harness::{Result, Suite, example_path};
+
+use crate::job::{Job, command};
+use crate::place::{Place, free_port};
+use crate::rank_program::FLAG;
+
+pub fn register(suite: &mut Suite) {
+    for example in ["all_reduce", "broadcast", "multi_gpu", "ring", "elastic"] {
+        let alone = move || {
+            let output = Job::start(&mut command(example_path(example)?))?.success()?;
+            let ranks = match example {
+                "ring" => 1,
+                "elastic" => 3,
+                _ => 4,
+            };
+            assert_eq!(
+                output.matches(&format!(" of {ranks}: ")).count(),
+                ranks,
+                "{output}"
+            );
+            Ok(())
+        };
+        suite
+            .test(format!("alone::{example}"), alone)
+            .emulator_only();
+    }
+    suite
+        .test("plain::master_address_and_port", master_address_and_port)
+        .emulator_only();
+    suite
+        .test(
+            "plain::a_slurm_step_on_two_nodes",
+            a_slurm_step_on_two_nodes,
+        )
+        .emulator_only();
+    suite
+        .test("plain::more_ranks_than_gpus", more_ranks_than_gpus)
+        .emulator_only();
+    suite
+        .test(
+            "plain::a_descriptor_that_was_not_inherited",
+            a_descriptor_that_was_not_inherited,
+        )
+        .emulator_only();
+    for kind in ["tcp", "file"] {
+        suite
+            .test(
+                format!("{kind}::a_killed_job_leaves_nothing_to_take"),
+                move || after_a_killed_job(kind),
+            )
+            .emulator_only();
+    }
+}
+
+fn program(variables: &str) -> Result<Command> {
+    let mut command = command(std::env::current_exe()?);
+    command
+        .args([FLAG, "three_communicators"])
+        .envs(variables.split(' ').filter_map(|pair| pair.split_once('=')));
+    Ok(command)
+}
+
+fn all_succeed(jobs: impl IntoIterator<Item = Result<Job>>, launcher: &str) -> Result {
+    for job in jobs.into_iter().collect::<Result<Vec<_>>>()? {
+        let output = job.success()?;
+        assert!(
+            output.contains(&format!("is done under {launcher}")),
+            "{output}"
+        );
+    }
+    Ok(())
+}
+
+fn master_address_and_port() -> Result {
+    let job = format!(
+        "WORLD_SIZE=3 MASTER_ADDR=localhost MASTER_PORT={} NCCL_RS_SECRET=s",
+        free_port()
+    );
+    let start = |rank| Job::start(program(&job)?.env("RANK", format!(" {rank} ")));
+    all_succeed([2, 1, 0].map(start), "RANK and WORLD_SIZE")
+}
+
+fn a_slurm_step_on_two_nodes() -> Result {
+    let step = format!(
+        "SLURM_JOB_ID={} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=1(x2) SLURM_STEP_NODELIST=127.0.0.[1-2]",
+        std::process::id()
+    );
+    let start = |rank| {
+        Job::start(&mut program(&format!(
+            "{step} SLURM_PROCID={rank} SLURM_NODEID={rank} SLURM_LOCALID=0 NCCL_HOSTID=node{rank}"
+        ))?)
+    };
+    all_succeed([0, 1].map(start), "Slurm")
+}
+
+fn more_ranks_than_gpus() -> Result {
+    let variables = format!(
+        "RANK=0 WORLD_SIZE=5 MASTER_ADDR=127.0.0.1 MASTER_PORT={}",
+        free_port()
+    );
+    Job::start(&mut program(&variables)?)?.failure("5 ranks run on this host, but only 4 GPUs")
+}
+
+fn a_descriptor_that_was_not_inherited() -> Result {
+    Job::start(&mut program("PMI_RANK=0 PMI_SIZE=2 PMI_FD=900")?)?.failure("did not inherit")?;
+    Job::start(&mut program("PMI_RANK=0 PMI_SIZE=2 PMI_FD=1")?)?.failure("not a socket")
+}
+
+fn after_a_killed_job(kind: &str) -> Result {
+    let place = Place::new(kind);
+    let start = |rank| {
+        Job::start(
+            program(&format!("RANK={rank} LOCAL_RANK={rank} WORLD_SIZE=3"))?
+                .env("NCCL_RS_RENDEZVOUS", place.name()),
+        )
+    };
+    let settle = || sleep(Duration::from_millis(500));
+
+    let [host, guest] = [start(0)?, start(1)?];
+    settle();
+    host.kill()?;
+    guest.kill()?;
+    // With the dead rank 1, the new rank 2 would complete the dead rank 0's meeting.
+    let early = start(2);
+    settle();
+    all_succeed([early, start(0), start(1)], "RANK and WORLD_SIZE")
+}

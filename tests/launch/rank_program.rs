@@ -1,0 +1,100 @@
+//! This executable as the program that a launcher starts.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::thread::sleep;
+use std::time::Duration;
+
+use nccl::cudarc::driver::CudaContext;
+use nccl::launch::{Launch, Meeting};
+use nccl::{Comm, ReduceOp};
+use nccl_harness::Result;
+
+use crate::place::made_up_id;
+
+pub const FLAG: &str = "--as-rank";
+
+pub fn run_if_asked() -> Option<ExitCode> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let [flag, part] = &arguments[..] else {
+        return None;
+    };
+    (flag == FLAG).then(|| match play(part) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // In one write, so that the launcher cannot mix it with another rank's.
+            let _ = std::io::stderr().write_all(format!("error: {error}\n").as_bytes());
+            ExitCode::FAILURE
+        }
+    })
+}
+
+/// Checks that every rank of `comm` takes part.
+pub fn count_ranks(comm: &Comm) -> Result {
+    let mut ranks = comm.stream().clone_htod(&[comm.rank() as u32 + 1])?;
+    comm.all_reduce_in_place(&mut ranks, ReduceOp::Sum)?;
+    comm.synchronize()?;
+    assert_eq!(
+        comm.stream().clone_dtoh(&ranks)?,
+        [(1..=comm.size() as u32).sum()]
+    );
+    Ok(())
+}
+
+fn play(part: &str) -> Result {
+    nccl_emulator::install_if_no_gpu();
+    let launch = Launch::detect()?;
+    let (rank, is_last) = (launch.rank(), launch.rank() + 1 == launch.size());
+    match part {
+        "three_communicators" => {
+            for comm in [Comm::from_env()?, Comm::from_env()?, Comm::from_env()?] {
+                assert_eq!((comm.rank(), comm.size()), (rank, launch.size()));
+                assert_eq!(comm.stream().context().ordinal(), launch.device()?);
+                count_ranks(&comm)?;
+            }
+        }
+        "two_ranks_each" => {
+            let id = Comm::builder().shared_id(&*launch.rendezvous()?, rank, launch.size())?;
+            let run = |rank| {
+                let stream = CudaContext::new(rank).unwrap().default_stream();
+                count_ranks(&Comm::new(stream, &id, rank, 2 * launch.size()).unwrap()).unwrap();
+            };
+            std::thread::scope(|scope| {
+                scope.spawn(|| run(2 * rank));
+                run(2 * rank + 1);
+            });
+        }
+        "one_leaves_early" => {
+            count_ranks(&Comm::from_env()?)?;
+            sleep(Duration::from_millis(if is_last { 0 } else { 500 }));
+        }
+        "one_fails" => {
+            let comm = Comm::from_env()?;
+            if is_last {
+                return Err("the last rank gives up".into());
+            }
+            count_ranks(&comm)?;
+        }
+        "one_never_comes" if is_last => sleep(Duration::from_secs(4)),
+        "one_never_comes" => {
+            let meeting = Meeting::new(rank, launch.size(), Some(Duration::from_secs(1)))?;
+            launch.rendezvous()?.share(&meeting, &made_up_id)?;
+        }
+        // The first attempt leaves a call and a hello in the store, and is killed while it waits.
+        "restarted" if is_last && std::env::var("TORCHELASTIC_RESTART_COUNT")? == "0" => {
+            sleep(Duration::from_secs(1));
+            return Err("the first attempt fails".into());
+        }
+        "restarted" => {
+            sleep(Duration::from_millis(if rank == 0 { 300 } else { 0 }));
+            count_ranks(&Comm::from_env()?)?;
+        }
+        _ => return Err(format!("no part is called {part}").into()),
+    }
+    println!(
+        "rank {rank} of {} is done under {}",
+        launch.size(),
+        launch.launcher()
+    );
+    Ok(())
+}
