@@ -78,7 +78,7 @@ fn work(worker: usize, folder: &Path) -> Result {
     while step < STEPS {
         let share = |worker: usize| step * 100 + worker as u64;
         match comm.all_reduce_scalar(share(worker), ReduceOp::Sum) {
-            Ok(sum) if sum == workers.iter().copied().map(share).sum() => step += 1,
+            Ok(sum) if sum == workers.iter().copied().map(share).sum::<u64>() => step += 1,
             Ok(sum) => return Err(format!("worker {worker} has the wrong sum {sum}").into()),
             Err(error) => {
                 eprintln!("worker {worker}: {error}");

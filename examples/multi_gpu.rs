@@ -21,7 +21,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // Outside a group, the first GPU's call would wait for calls that this thread has yet to make.
     nccl::group(|group| {
         for (comm, (share, gathered)) in comms.iter().zip(&mut buffers) {
-            group.add(comm, AllGather::new(share, gathered))?;
+            group.add(comm, AllGather::new(&*share, gathered))?;
         }
         Ok(())
     })?;

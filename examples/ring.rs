@@ -16,7 +16,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     for hop in 1..=size {
         // With a `send` and then a `recv`, every rank would wait for the next one to receive.
-        comm.send_recv(&outgoing, next, &mut incoming, previous)?;
+        comm.send_recv(&outgoing, &mut incoming, next, previous)?;
         comm.synchronize()?;
         if stream.clone_dtoh(&incoming)? != values((rank + size - hop) % size) {
             return Err(format!("rank {rank} has wrong values after hop {hop}").into());

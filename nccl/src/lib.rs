@@ -1,8 +1,18 @@
 //! Multi-GPU collectives: NVIDIA's NCCL behind a safe API over [cudarc] buffers.
 //!
 //! ```no_run
-//! let comms = nccl::Comm::all_devices()?;
-//! # Ok::<(), nccl::Error>(())
+//! use nccl::{Comm, ReduceOp};
+//!
+//! fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let comm = Comm::from_env()?; // under mpirun, srun or torchrun; alone, a world of one
+//!     let stream = comm.stream();
+//!     let mut x = stream.clone_htod(&[comm.rank() as f32; 1024])?;
+//!     comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+//!     comm.broadcast(&mut x, 0)?;
+//!     comm.synchronize()?;
+//!     println!("rank {} of {}: {}", comm.rank(), comm.size(), stream.clone_dtoh(&x)?[0]);
+//!     Ok(())
+//! }
 //! ```
 //!
 //! # What safety assumes

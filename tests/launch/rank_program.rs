@@ -36,7 +36,7 @@ pub fn count_ranks(comm: &Comm) -> Result {
     comm.synchronize()?;
     assert_eq!(
         comm.stream().clone_dtoh(&ranks)?,
-        [(1..=comm.size() as u32).sum()]
+        [(1..=comm.size() as u32).sum::<u32>()]
     );
     Ok(())
 }

@@ -243,10 +243,8 @@ impl<'a> StreamCopy<'a> {
         stream: StreamRef<'a>,
     ) -> DriverResult<Self> {
         // SAFETY: the copy below fills the allocation before anything reads it.
-        let copy = Self {
-            address: unsafe { result::malloc_async(stream.0, bytes) }?,
-            stream,
-        };
+        let address = unsafe { result::malloc_async(stream.0, bytes) }?;
+        let copy = Self { address, stream };
         // SAFETY: the caller vouches for the source, and the target was just allocated.
         unsafe { result::memcpy_dtod_async(copy.address, source, bytes, stream.0) }?;
         Ok(copy)

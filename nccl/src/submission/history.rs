@@ -83,7 +83,12 @@ impl Shared {
                 std::ptr::from_ref(self).addr()
             ),
         };
-        let calls: Vec<Value> = self.history.records().iter().map(Record::to_json).collect();
+        let calls: Vec<Value> = self
+            .history
+            .records()
+            .into_iter()
+            .map(Record::to_json)
+            .collect();
         let document = json!({
             "format": "nccl-call-history",
             "version": 1,
@@ -127,7 +132,7 @@ impl Shared {
 }
 
 impl Record {
-    fn to_json(&self) -> Value {
+    fn to_json(self) -> Value {
         json!({
             "sequence": self.sequence,
             "collective": self.signature.is_collective().then_some(self.collectives),

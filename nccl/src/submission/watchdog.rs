@@ -140,7 +140,10 @@ fn act(shared: &Arc<Shared>) {
     if shared.settings.watchdog == Watchdog::Exit {
         // The stuck thread may hold the lock of stderr or of the logger, and a disk may hang.
         let (shared, message) = (Arc::clone(shared), message.clone());
-        let _ = helper::run(Some(GRACE), move || Ok(report(&shared, &message)));
+        let _ = helper::run(Some(GRACE), move || {
+            report(&shared, &message);
+            Ok(())
+        });
         // SAFETY: `_exit` has no preconditions. Exit handlers are skipped since CUDA's would wait.
         unsafe { libc::_exit(EXIT_STATUS) }
     }

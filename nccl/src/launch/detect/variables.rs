@@ -10,6 +10,7 @@ pub(super) const MAX_RANKS: usize = i32::MAX as usize;
 
 /// Variables without the spaces around their values. A blank one counts as not set.
 #[derive(Clone, Default)]
+#[cfg_attr(test, derive(Debug))]
 pub(crate) struct Variables(HashMap<String, String>);
 
 impl Variables {

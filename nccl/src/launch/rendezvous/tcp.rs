@@ -105,7 +105,7 @@ impl TcpRendezvous {
                     return Err(LaunchError::channel(self, error).into());
                 }
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                    drop(last_failure.get_or_insert(error))
+                    last_failure.get_or_insert(error);
                 }
                 Err(error) => last_failure = Some(error),
             }

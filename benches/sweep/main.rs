@@ -1,0 +1,3 @@
+//! Times collectives by size.
+
+fn main() {}

@@ -1,0 +1,5 @@
+//! Registered memory, replay and fusion.
+
+fn main() -> std::process::ExitCode {
+    nccl_harness::Suite::new().run()
+}
