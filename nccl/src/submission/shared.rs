@@ -4,7 +4,7 @@
 use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 
 use cudarc::driver::CudaContext;
 use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
@@ -43,6 +43,31 @@ impl Family {
     }
 }
 
+/// Something that NCCL's abort, destroy or revoke would wait for, such as a graph.
+pub(crate) trait Attachment: Send + Sync {
+    /// Called at most once, with the context bound, on the thread that is about to make that call.
+    /// That thread may hold the communicator's lock.
+    fn release(&self);
+}
+
+#[derive(Default)]
+pub(crate) struct Attachments(Mutex<Vec<Weak<dyn Attachment>>>);
+
+impl Attachments {
+    pub(crate) fn add(&self, attachment: Weak<dyn Attachment>) {
+        let mut list = lock(&self.0);
+        list.retain(|other| other.strong_count() > 0);
+        list.push(attachment);
+    }
+
+    pub(crate) fn release_all(&self) {
+        let list = std::mem::take(&mut *lock(&self.0));
+        for attachment in list.iter().filter_map(Weak::upgrade) {
+            attachment.release();
+        }
+    }
+}
+
 /// What is known of a communicator before NCCL makes it.
 pub(crate) struct Blueprint {
     pub library: &'static Library,
@@ -69,6 +94,7 @@ pub(crate) struct Shared {
     pub history: History,
     pub progress: Progress,
     pub regions: Regions,
+    pub attachments: Attachments,
     /// The rank that revoked the communicator.
     pub revoked: OnceLock<usize>,
     pub suspended: AtomicBool,
@@ -125,6 +151,7 @@ impl Shared {
             history: History::default(),
             progress: Progress::default(),
             regions: Regions::default(),
+            attachments: Attachments::default(),
             revoked: OnceLock::new(),
             suspended: AtomicBool::new(false),
             children: AtomicUsize::new(0),

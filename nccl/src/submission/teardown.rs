@@ -163,6 +163,7 @@ impl Remains<'_> {
     pub(super) fn abort(self) {
         let Some(handle) = self.handle else { return };
         let _ = cuda::bind(&self.shared.context);
+        self.shared.attachments.release_all();
         // SAFETY: this is the only copy, taken under the lock, so no other thread is in a call on it.
         if let Err(error) = unsafe { call!(self.shared.caller("abort"), ncclCommAbort(handle)) } {
             log::warn!("{error}");
@@ -221,6 +222,7 @@ impl Shared {
         }
         let handle = self.take_handle(&gate).expect("its status was just read");
         drop(gate);
+        self.attachments.release_all();
         // SAFETY: this is the only copy, taken under the lock, so no other thread is in a call on it.
         unsafe { call!(self.caller(operation), ncclCommDestroy(handle)) }.map(drop)
     }
