@@ -1,7 +1,9 @@
 """Rank 1 of the example `with_python`, whose Rust half starts it."""
 
 import ctypes
+import platform
 import sys
+from collections.abc import Sequence
 
 
 def main(library: str, device: int) -> None:
@@ -10,8 +12,13 @@ def main(library: str, device: int) -> None:
     import cupy
     from cupy.cuda import nccl
 
+    unique_id: Sequence[int] = bytes.fromhex(sys.stdin.readline())
+    if int(cupy.__version__.split(".")[0]) < 14:
+        # It takes a tuple of C chars, which are signed on x86.
+        signed = platform.machine() == "x86_64"
+        unique_id = tuple(byte - 256 if signed and byte > 127 else byte for byte in unique_id)
     cupy.cuda.Device(device).use()
-    comm = nccl.NcclCommunicator(2, bytes.fromhex(sys.stdin.readline()), 1)
+    comm = nccl.NcclCommunicator(2, unique_id, 1)
 
     values = cupy.asarray([100 * i for i in range(1024)], dtype=cupy.int32)
     stream = cupy.cuda.get_current_stream()
