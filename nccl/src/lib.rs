@@ -35,6 +35,7 @@
 mod comm;
 mod ffi;
 pub mod launch;
+mod memory;
 mod operations;
 mod recovery;
 mod submission;
@@ -49,6 +50,7 @@ pub use comm::{
 };
 pub use ffi::cuda::device_count;
 pub use ffi::nccl::version;
+pub use memory::{CommBuffer, MemoryKind};
 pub use operations::{
     AllGather, AllGatherUneven, AllReduce, AllToAll, AllToAllUneven, Barrier, Broadcast, Gather,
     Operation, RecvFrom, Reduce, ReduceScatter, ReduceScatterUneven, Scatter, SendRecv, SendTo,

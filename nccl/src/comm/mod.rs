@@ -23,7 +23,7 @@ pub use builder::CommBuilder;
 pub use config::{CtaPolicy, GraphUsage, HostCftMode, NvlsHostMode};
 pub use group::{Group, group};
 
-use crate::operations::Operation;
+use crate::operations::{Call, Enqueue, Operation};
 use crate::submission::lane::Lane;
 use crate::submission::launch::Entry;
 use crate::submission::shared::Shared;
@@ -181,7 +181,12 @@ impl Comm {
     #[inline]
     #[track_caller]
     pub fn run<'a>(&self, operation: impl Operation<'a>) -> Result<()> {
-        let mut call = operation.lower(self.lane.shared.rules())?;
+        self.submit(operation.lower(self.lane.shared.rules())?)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn submit<'a>(&self, mut call: Call<'a, impl Enqueue + 'a>) -> Result<()> {
         submit(&mut [Entry::new(&self.lane, &mut call, Location::caller())])
     }
 

@@ -8,7 +8,7 @@ mod history;
 pub(crate) mod lane;
 pub(crate) mod launch;
 pub(crate) mod notice;
-mod ordering;
+pub(crate) mod ordering;
 mod progress;
 pub(crate) mod regions;
 pub(crate) mod shared;

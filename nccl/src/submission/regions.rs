@@ -1,4 +1,4 @@
-//! Which addresses are registered with a communicator, so that checking mode can compare them.
+//! The memory that is registered with a communicator.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -6,25 +6,60 @@ use std::sync::Mutex;
 use super::lock;
 
 #[derive(Default)]
-pub(crate) struct Regions(Mutex<BTreeMap<u64, (usize, String)>>);
+pub(crate) struct Regions(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    by_start: BTreeMap<u64, Region>,
+    /// Windows are made together, so all ranks number them alike.
+    windows: usize,
+    bequests: Vec<Box<dyn Send>>,
+}
+
+#[derive(Clone, Copy)]
+struct Region {
+    bytes: usize,
+    window: Option<usize>,
+}
 
 impl Regions {
-    /// `label` is the same on ranks that agree.
-    pub(crate) fn insert(&self, start: u64, bytes: usize, label: String) {
-        lock(&self.0).insert(start, (bytes, label));
+    pub(crate) fn insert(&self, start: u64, bytes: usize, is_window: bool) {
+        let mut table = lock(&self.0);
+        table.windows += usize::from(is_window);
+        let window = is_window.then_some(table.windows);
+        table.by_start.insert(start, Region { bytes, window });
     }
 
     pub(crate) fn remove(&self, start: u64) {
-        lock(&self.0).remove(&start);
+        lock(&self.0).by_start.remove(&start);
+    }
+
+    /// Keeps memory that NCCL may still refer to until the communicator has ended.
+    pub(crate) fn bequeath(&self, memory: Box<dyn Send>) {
+        lock(&self.0).bequests.push(memory);
+    }
+
+    pub(crate) fn is_window(&self, address: u64) -> bool {
+        self.find(address)
+            .is_some_and(|(region, _)| region.window.is_some())
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        lock(&self.0).is_empty()
+        lock(&self.0).by_start.is_empty()
     }
 
+    /// Text that is the same on ranks whose memory matches.
     pub(super) fn describe(&self, address: u64) -> Option<String> {
-        let regions = lock(&self.0);
-        let (start, (bytes, label)) = regions.range(..=address).next_back()?;
-        (address - start < *bytes as u64).then(|| format!("{label} at byte {}", address - start))
+        let (region, offset) = self.find(address)?;
+        Some(match region.window {
+            Some(number) => format!("window {number} at byte {offset}"),
+            None => format!("registered memory at byte {offset}"),
+        })
+    }
+
+    fn find(&self, address: u64) -> Option<(Region, u64)> {
+        let table = lock(&self.0);
+        let (start, &region) = table.by_start.range(..=address).next_back()?;
+        (address - start < region.bytes as u64).then_some((region, address - start))
     }
 }

@@ -1,0 +1,194 @@
+//! A buffer that a communicator allocates.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
+
+use super::block::{Block, Registration};
+use crate::Comm;
+use crate::submission::agreement::compare_one;
+use crate::values::buffer::{Buffer, BufferMut, Operand, Readable, Writable};
+use crate::values::element::Element;
+use crate::values::error::Result;
+use crate::values::signature::{Party, Signature};
+
+/// What NCCL knows of a buffer. No kind is fastest at every size: `cargo bench` compares them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Ordinary device memory, which NCCL moves through staging buffers of its own.
+    #[default]
+    Plain,
+    /// Memory that peers and network cards reach directly (NCCL 2.19).
+    #[doc(alias("ncclCommRegister", "ncclCommDeregister"))]
+    Registered,
+    /// A symmetric window: all ranks map each other's, which lets NCCL use its kernels of lowest
+    /// latency, and one-sided operations (NCCL 2.27).
+    #[doc(alias("ncclCommWindowRegister", "ncclCommWindowDeregister"))]
+    Window,
+}
+
+/// Device memory from [`Comm::alloc`]. Operations take it as they take a `CudaSlice`, and it lends
+/// cudarc views for kernels and copies.
+///
+/// In a call on memory that is not plain, all ranks must use the same kind at the same offsets.
+///
+/// It keeps its communicator alive. Unless it is plain, dropping it waits as
+/// [`Comm::synchronize`] does. After a failure the memory is freed with the communicator instead.
+pub struct CommBuffer<T> {
+    /// Never lent whole, since a swap would let cudarc free NCCL's memory.
+    slice: ManuallyDrop<CudaSlice<T>>,
+    /// The slice's memory, unless cudarc allocated that.
+    block: Option<Block>,
+    /// Registration may be half done until this is set.
+    is_ready: bool,
+    pub(super) comm: Comm,
+}
+
+impl Comm {
+    /// Allocates `len` zeroed elements of `kind`, on this handle's stream.
+    ///
+    /// Where this NCCL or this communicator lacks `kind` the memory is plain, which
+    /// [`CommBuffer::kind`] tells. Allocating takes milliseconds, so keep the buffer.
+    ///
+    /// A window is collective: all ranks ask for the same length and type, each from a thread of
+    /// its own.
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Comm) -> nccl::Result<()> {
+    /// let mut x = comm.alloc::<f32>(1024, nccl::MemoryKind::Window)?;
+    /// comm.stream().memcpy_htod(&[1.0; 1024], &mut x.as_view_mut())?;
+    /// comm.all_reduce_in_place(&mut x, nccl::ReduceOp::Sum)
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// If memory runs out; [`Error::Mismatch`](crate::Error::Mismatch) if the ranks' windows
+    /// differ; those of [`synchronize`](Self::synchronize).
+    #[doc(alias("ncclMemAlloc", "ncclMemFree"))]
+    #[track_caller]
+    pub fn alloc<T: Element>(&self, len: usize, kind: MemoryKind) -> Result<CommBuffer<T>> {
+        const ALLOC: &str = "alloc";
+        self.lane.admit_outside_capture(ALLOC)?;
+        let comm = self.on(self.stream());
+        let (shared, rules) = (&self.lane.shared, self.lane.shared.rules().of(ALLOC));
+        let bytes = rules.fits(len as u128, T::DATA_TYPE)? * size_of::<T>();
+        let cuda = |error| rules.origin().cuda(error);
+        if kind == MemoryKind::Window {
+            comm.agree_on(rules.signature(len, T::DATA_TYPE, Party::All))?;
+        }
+        let is_available = match kind {
+            MemoryKind::Plain => false,
+            MemoryKind::Registered => shared.library.api().ncclCommRegister.is_some(),
+            MemoryKind::Window => shared.library.api().ncclCommWindowRegister.is_some(),
+        };
+        let block = (is_available && len > 0)
+            .then(|| Block::new(shared, bytes))
+            .transpose()?;
+        let slice = match &block {
+            // SAFETY: the block holds `len` elements, of which any bits are valid, and `Drop`
+            // takes it back before cudarc could free it.
+            Some(block) => unsafe { comm.stream().upgrade_device_ptr(block.address, len) },
+            // SAFETY: any bits are a valid `Element`.
+            None => unsafe { comm.stream().alloc(len) }.map_err(cuda)?,
+        };
+        let mut buffer = CommBuffer {
+            slice: ManuallyDrop::new(slice),
+            block,
+            is_ready: false,
+            comm,
+        };
+        if len > 0 {
+            self.stream()
+                .memset_zeros(&mut *buffer.slice)
+                .map_err(cuda)?;
+        }
+        if let Some(block) = &mut buffer.block {
+            if kind == MemoryKind::Window {
+                // Peers may write to a window as soon as they have theirs.
+                buffer.comm.synchronize()?;
+            }
+            block.register(shared, kind)?;
+        }
+        buffer.is_ready = true;
+        Ok(buffer)
+    }
+
+    /// Compares in any mode, since NCCL checks an access only against the local window's size.
+    #[track_caller]
+    fn agree_on(&self, signature: Signature) -> Result<()> {
+        let step = self.begin(signature)?;
+        if self.lane.shared.settings.check {
+            return Ok(());
+        }
+        compare_one(step, signature)
+    }
+}
+
+impl<T> CommBuffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.slice.len()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.slice.is_empty()
+    }
+
+    /// The kind that was asked for, or [`MemoryKind::Plain`] if that was not to be had.
+    pub fn kind(&self) -> MemoryKind {
+        self.registration()
+            .map_or(MemoryKind::Plain, Registration::kind)
+    }
+
+    /// The elements, to read or to slice.
+    pub fn as_view(&self) -> CudaView<'_, T> {
+        self.slice.as_view()
+    }
+
+    /// The elements, to write or to slice.
+    pub fn as_view_mut(&mut self) -> CudaViewMut<'_, T> {
+        self.slice.as_view_mut()
+    }
+
+    pub(super) fn registration(&self) -> Option<Registration> {
+        self.block.as_ref()?.registration
+    }
+}
+
+impl<T> Drop for CommBuffer<T> {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
+        if let Some(block) = self.block.take() {
+            // This makes the slice's stream wait for its uses on other streams.
+            slice.leak();
+            block.release(&self.comm, self.is_ready);
+        }
+    }
+}
+
+impl<T> fmt::Debug for CommBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CommBuffer")
+            .field("len", &self.len())
+            .field("kind", &self.kind())
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T: Element> Buffer<T> for CommBuffer<T> {}
+impl<T: Element> Readable<T> for CommBuffer<T> {
+    fn input(&self) -> Operand<'_> {
+        self.slice.input()
+    }
+}
+
+impl<T: Element> BufferMut<T> for CommBuffer<T> {}
+impl<T: Element> Writable<T> for CommBuffer<T> {
+    fn output(&mut self) -> Operand<'_> {
+        self.slice.output()
+    }
+}

@@ -1,0 +1,8 @@
+//! Device memory that NCCL knows in advance, and can therefore use without copies.
+#![allow(unsafe_code)]
+
+mod block;
+mod buffer;
+mod one_sided;
+
+pub use buffer::{CommBuffer, MemoryKind};

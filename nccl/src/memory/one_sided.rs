@@ -1,0 +1,141 @@
+//! Writing to a peer's window with no matching call there.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use nccl_sys::ncclWaitSignalDesc_t;
+
+use super::CommBuffer;
+use super::block::Registration;
+use crate::Comm;
+use crate::ffi::nccl::{call, int};
+use crate::operations::{Rules, Site};
+use crate::submission::ordering::address_of;
+use crate::values::buffer::Buffer;
+use crate::values::element::Element;
+use crate::values::error::Result;
+use crate::values::signature::{Party, Signature};
+
+/// One-sided operations (NCCL 2.29.2), which need a communicator that has windows.
+impl Comm {
+    /// Copies `src` into `peer`'s counterpart of `window`, from its element `offset` on, and then
+    /// signals `peer`. `src` must lie in one of this communicator's windows too.
+    ///
+    /// # Safety
+    /// The peer's borrows and streams know nothing of this write. From this call until the
+    /// peer's stream has passed the matching [`wait_signal`](Self::wait_signal), the peer keeps its
+    /// window, and nothing else uses those elements.
+    ///
+    /// # Errors
+    /// If a buffer is in no window of this communicator, or `src` does not fit at `offset`.
+    #[doc(alias = "ncclPutSignal")]
+    #[track_caller]
+    pub unsafe fn put_signal<T: Element>(
+        &self,
+        src: &impl Buffer<T>,
+        window: &CommBuffer<T>,
+        offset: usize,
+        peer: usize,
+    ) -> Result<()> {
+        let (rules, src) = (
+            self.one_sided("put_signal", "ncclPutSignal", peer)?,
+            src.input(),
+        );
+        let (shared, count) = (&self.lane.shared, src.len);
+        let outside = |argument| {
+            rules.origin().invalid(format!(
+                "`{argument}` is in no window of this communicator. Allocate it with \
+                 `MemoryKind::Window`, and see that `kind` says so"
+            ))
+        };
+        let target = (window.registration().and_then(Registration::window))
+            .filter(|_| Arc::ptr_eq(shared, &window.comm.lane.shared))
+            .ok_or_else(|| outside("window"))?;
+        if offset >= window.len() || count > window.len() - offset {
+            return Err(rules.origin().invalid(format!(
+                "{count} elements at `offset` {offset} do not fit a window of {}",
+                window.len()
+            )));
+        }
+        if !shared.regions.is_window(address_of(&src)) {
+            return Err(outside("src"));
+        }
+        let signature = rules.signature(count, T::DATA_TYPE, Party::OneSided(peer));
+        self.submit(rules.call(signature, Some(src), None, move |at: &Site| {
+            let (data_type, offset) = (T::DATA_TYPE.raw_for_moving(), offset * size_of::<T>());
+            // SAFETY: the input holds `count` elements. They fit the peer's window, which is as
+            // long as ours, and the caller answers for its other uses.
+            unsafe {
+                call!(at.caller, ?ncclPutSignal(at.input(0), count, data_type, int(peer), target, offset, 0, 0, 0, at.comm, at.stream))
+            }
+        })?)
+    }
+
+    /// Signals `peer`, with no data.
+    ///
+    /// # Safety
+    /// As [`wait_signal`](Self::wait_signal).
+    ///
+    /// # Errors
+    /// If `peer` is no rank, or NCCL has no one-sided operations here.
+    #[doc(alias = "ncclSignal")]
+    #[track_caller]
+    pub unsafe fn signal(&self, peer: usize) -> Result<()> {
+        let rules = self.one_sided("signal", "ncclSignal", peer)?;
+        self.submit(
+            rules.call(signalling(rules, peer), None, None, move |at: &Site| {
+                // SAFETY: `peer` is a rank, and signal 0 of context 0 always exists.
+                unsafe { call!(at.caller, ?ncclSignal(int(peer), 0, 0, 0, at.comm, at.stream)) }
+            })?,
+        )
+    }
+
+    /// Holds the stream until `count` more signals have come from `peer`, those of puts included.
+    ///
+    /// # Safety
+    /// Each signal is matched by one wait, in order, since that is all that protects the data of
+    /// a put. An abort does not end an unmatched wait.
+    ///
+    /// # Errors
+    /// As [`signal`](Self::signal), or unless `count` is from 1 to `i32::MAX`.
+    #[doc(alias = "ncclWaitSignal")]
+    #[track_caller]
+    pub unsafe fn wait_signal(&self, count: usize, peer: usize) -> Result<()> {
+        let rules = self.one_sided("wait_signal", "ncclWaitSignal", peer)?;
+        let Ok(count @ 1..) = c_int::try_from(count) else {
+            let problem = format!("`count` is {count} but must be from 1 to {}", c_int::MAX);
+            return Err(rules.origin().invalid(problem));
+        };
+        self.submit(
+            rules.call(signalling(rules, peer), None, None, move |at: &Site| {
+                let mut signals = ncclWaitSignalDesc_t {
+                    opCnt: count,
+                    peer: int(peer),
+                    sigIdx: 0,
+                    ctx: 0,
+                };
+                // SAFETY: there is one descriptor, which NCCL copies, and `peer` is a rank.
+                unsafe { call!(at.caller, ?ncclWaitSignal(1, &mut signals, at.comm, at.stream)) }
+            })?,
+        )
+    }
+
+    fn one_sided(
+        &self,
+        operation: &'static str,
+        function: &'static str,
+        peer: usize,
+    ) -> Result<Rules<'_>> {
+        let rules = self.lane.shared.rules().of(operation);
+        rules.caller.require(function)?;
+        rules.rank("peer", peer)?;
+        Ok(rules)
+    }
+}
+
+fn signalling(rules: Rules<'_>, peer: usize) -> Signature {
+    Signature {
+        party: Party::OneSided(peer),
+        ..Signature::named(rules.origin().operation)
+    }
+}
