@@ -10,7 +10,8 @@ export CARGO_TARGET_DIR MPICC=mpicc.openmpi NCCL_SOCKET_IFNAME=lo
 root=$PWD
 scratch=$CARGO_TARGET_DIR/ci
 wheels=$scratch/wheels
-PATH=$scratch/python/bin:$PATH
+# Only once, since nccl-sys builds again when PATH changes.
+[[ $PATH == "$scratch/python/bin:"* ]] || PATH=$scratch/python/bin:$PATH
 
 fail() {
     printf '%s\n' "$@" >&2
