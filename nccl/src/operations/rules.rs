@@ -169,14 +169,26 @@ impl Rules<'_> {
             operand.data_type,
         )?;
         self.fits(operand.len as u128, operand.data_type)?;
-        if matches!(operand.memory, Memory::Raw(0)) && operand.len > 0 {
-            return Err(self
-                .origin()
-                .invalid(format!("`{argument}` is a null pointer")));
+        if let (&Memory::Raw(address), 1..) = (&operand.memory, operand.len) {
+            self.addressable(argument, address, operand.data_type)?;
         }
         operand.stream().map_or(Ok(()), |stream| {
             self.same_device(argument, stream.context())
         })
+    }
+
+    /// A kernel that faults on a raw address would take the whole CUDA context with it.
+    #[inline]
+    fn addressable(&self, argument: &str, address: u64, data_type: DataType) -> Result<()> {
+        let size = data_type.size();
+        let problem = if address == 0 {
+            format!("`{argument}` is a null pointer")
+        } else if !address.is_multiple_of(size as u64) {
+            format!("`{argument}` is at {address:#x}, but {data_type} needs a multiple of {size}")
+        } else {
+            return Ok(());
+        };
+        Err(self.origin().invalid(problem))
     }
 
     #[inline]

@@ -106,11 +106,13 @@ impl<'a> Lower<'a> for AllToAllUneven<'a> {
         ) = (self, rules.of("all_to_all_uneven"));
         sent.check(&rules, "send_counts", "src", &src)?;
         received.check(&rules, "recv_counts", "dst", &dst)?;
-        rules.length(
-            "this rank's own part of dst",
-            received.0[rules.rank],
-            sent.0[rules.rank],
-        )?;
+        let (to_self, from_self) = (sent.0[rules.rank], received.0[rules.rank]);
+        if to_self != from_self {
+            return Err(rules.origin().invalid(format!(
+                "this rank's own entry is {to_self} in `send_counts` but {from_self} in \
+                 `recv_counts`. They must be equal"
+            )));
+        }
         let signature = signature(&rules, &src, |peer| sent.0[peer], |peer| received.0[peer]);
         let enqueue = move |at: &Site| {
             for (peer, part) in sent.parts() {
