@@ -1,0 +1,173 @@
+//! Seeded programs of operations, compared with a host reference.
+
+mod device;
+mod numbers;
+mod reference;
+mod step;
+
+use std::fmt::Write;
+
+use nccl::{Comm, DataType};
+use nccl_harness::{Mode, Result, Suite};
+
+use crate::rig::{Rig, case};
+use reference::Reference;
+use step::{FORMS, Form, Launch, OPERATORS, Step, TYPES, any_program, any_step, draw};
+
+pub fn register(suite: &mut Suite) {
+    case(suite, every_operation);
+    case(suite, every_type_and_operator);
+    case(suite, every_operation_when_empty);
+    case(suite, large_buffers);
+    case(suite, random_programs);
+}
+
+/// A random step of this form, of a few elements.
+fn small_step(rig: &Rig, form: Form, seed: usize) -> Step {
+    let step = draw(any_step(rig.size()), seed as u64);
+    let step = Step {
+        form,
+        count: 3 + 2 * (seed % 16),
+        ..step
+    };
+    match step.is_supported() {
+        true => step,
+        false => Step {
+            data_type: DataType::U8,
+            ..step
+        },
+    }
+}
+
+fn each_form(rig: &Rig, first_seed: usize) -> impl Iterator<Item = Step> {
+    (FORMS.iter().zip(first_seed..)).map(|(&form, seed)| small_step(rig, form, seed))
+}
+
+pub fn every_operation(rig: &Rig) -> Result {
+    every_operation_on(rig, &rig.comm)
+}
+
+/// Each operation directly, then all in one group.
+pub fn every_operation_on(rig: &Rig, comm: &Comm) -> Result {
+    let mut program: Vec<_> = each_form(rig, 0).map(Launch::Direct).collect();
+    program.push(Launch::Group(each_form(rig, 100).collect()));
+    run(rig, comm, "every operation", &program)
+}
+
+pub fn every_type_and_operator(rig: &Rig) -> Result {
+    let reductions: Vec<_> = FORMS.iter().filter(|form| form.reduces()).collect();
+    for (row, &data_type) in TYPES.iter().enumerate() {
+        let reduce = |(&operator, seed): (_, usize)| Step {
+            data_type,
+            operator,
+            ..small_step(rig, *reductions[seed % reductions.len()], seed)
+        };
+        let moved = Step {
+            data_type,
+            ..small_step(rig, Form::AllGather, row)
+        };
+        let steps = OPERATORS.iter().zip(row * OPERATORS.len()..).map(reduce);
+        let steps = steps.chain([moved]).filter(Step::is_supported).collect();
+        run(rig, &rig.comm, "every operator", &[Launch::Group(steps)])?;
+    }
+    Ok(())
+}
+
+fn every_operation_when_empty(rig: &Rig) -> Result {
+    let empty = || each_form(rig, 200).map(|step| Step { count: 0, ..step });
+    let mut program: Vec<_> = empty().map(Launch::Direct).collect();
+    program.push(Launch::Group(empty().collect()));
+    run(rig, &rig.comm, "empty buffers", &program)
+}
+
+/// Large enough that NCCL changes protocol, and spreads each call over several channels.
+fn large_buffers(rig: &Rig) -> Result {
+    let large = |(form, seed)| Step {
+        data_type: DataType::I64,
+        count: (300_000 / rig.size()) | 1,
+        ..small_step(rig, form, seed)
+    };
+    let forms = [
+        Form::AllReduce,
+        Form::ReduceScatterInPlace,
+        Form::AllGather,
+        Form::AllToAll,
+    ];
+    let program = forms.into_iter().zip(300..).map(large).map(Launch::Direct);
+    run(
+        rig,
+        &rig.comm,
+        "large buffers",
+        &program.collect::<Vec<_>>(),
+    )
+}
+
+fn random_programs(rig: &Rig) -> Result {
+    // Processes that share a GPU take turns on it, for milliseconds at a time.
+    let take_turns = rig.peers.shares_gpu() && rig.peers.mode() == Mode::Processes;
+    let first = 1000 * rig.size() as u64;
+    (first..first + if take_turns { 16 } else { 48 }).try_for_each(|seed| {
+        let program = draw(any_program(rig.size()), seed);
+        run(rig, &rig.comm, &format!("seed {seed}"), &program)
+    })
+}
+
+/// Runs `program`, and lists it in any failure.
+fn run(rig: &Rig, comm: &Comm, title: &str, program: &[Launch]) -> Result {
+    execute(rig, comm, program).map_err(|error| {
+        let mut report = format!("{title}: {error}");
+        for (index, launch) in program.iter().enumerate() {
+            let how = if matches!(launch, Launch::Group(_)) {
+                "in a group"
+            } else {
+                "direct"
+            };
+            for step in launch.steps() {
+                write!(report, "\n  launch {index}, {how}: {step:?}").expect("a string takes all");
+            }
+        }
+        report.into()
+    })
+}
+
+fn execute(rig: &Rig, comm: &Comm, program: &[Launch]) -> Result {
+    let (size, side) = (comm.size(), comm.on(&rig.side));
+    let steps = || program.iter().flat_map(Launch::steps);
+    let mut loaded = rig.quietly(|| {
+        let load = |&step| device::load(Reference { step, size }, comm.rank(), &rig.stream);
+        let loaded = steps().map(load).collect::<Result<Vec<_>>>()?;
+        rig.stream.synchronize()?;
+        Ok(loaded)
+    })?;
+
+    let handle = |step: &Step| if step.on_side_stream { &side } else { comm };
+    let mut calls: Vec<_> = loaded.iter_mut().map(|step| step.views()).collect();
+    let mut remaining = &mut calls[..];
+    for (index, launch) in program.iter().enumerate() {
+        let calls = remaining
+            .split_off_mut(..launch.steps().len())
+            .expect("each step has a call");
+        if rig.peers.shares_gpu() && rig.peers.mode() == Mode::Threads {
+            // NCCL allocates when it first uses an algorithm, so no earlier kernel may still lack a peer.
+            rig.peers.barrier();
+        }
+        let launched = match launch {
+            Launch::Direct(step) => calls[0].make(handle(step)),
+            Launch::Group(steps) => nccl::group(|group| {
+                let mut members = calls.iter_mut().zip(steps);
+                members.try_for_each(|(call, step)| call.add_to(group, handle(step)))
+            }),
+        };
+        launched.map_err(|error| format!("launch {index}: {error}"))?;
+    }
+    drop(calls);
+    comm.synchronize()?;
+
+    rig.quietly(|| {
+        loaded.iter().zip(steps()).try_for_each(|(loaded, step)| {
+            Ok(loaded
+                .check()
+                .map_err(|error| format!("{error}\n  in {step:?}"))?)
+        })
+    })
+}
