@@ -82,7 +82,9 @@ fn first_host(list: &str) -> Option<String> {
             break;
         };
         let (ranges, tail) = tail.split_once(']')?;
-        host.push_str(ranges.split([',', '-']).next()?.trim());
+        let first = ranges.split([',', '-']).next()?.trim();
+        first.parse::<u64>().ok()?;
+        host.push_str(first);
         rest = tail;
     }
     (!host.is_empty()).then_some(host)
@@ -105,7 +107,9 @@ mod tests {
         ] {
             assert_eq!(first_host(list).as_deref(), Some(host));
         }
-        assert_eq!((first_host(""), first_host("n[1-")), (None, None));
+        for list in ["", "n[1-", "n[]", "n[[1]"] {
+            assert_eq!(first_host(list), None, "{list}");
+        }
     }
 
     proptest! {
