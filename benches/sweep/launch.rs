@@ -1,0 +1,185 @@
+//! Turns a case into calls of the safe API.
+
+use std::ops::Range;
+
+use nccl::{
+    AllGather, AllReduce, AllToAll, Broadcast, Comm, Gather, Group, Operation, RawBuffer, Reduce,
+    ReduceOp, ReduceScatter, Reduction, Scatter, SendRecv, Untyped,
+};
+
+use crate::arena::Arena;
+use crate::case::{Case, Place};
+use crate::collective::Collective;
+use crate::number::{Operator, WithReduction, factor};
+
+/// Launches the operations numbered `turns` on each of a thread's ranks, as a group if that makes
+/// more than one.
+///
+/// # Safety
+/// Each arena is its communicator's. Until that communicator's stream has finished the
+/// operations, the arena lives and is used on no other stream.
+pub unsafe fn launch(
+    comms: &[Comm],
+    arenas: &[Arena],
+    case: &Case,
+    place: Place,
+    turns: Range<usize>,
+) -> nccl::Result<()> {
+    let buffers = |arena: &Arena, turn| {
+        assert!(case.bytes() * turns.len() <= arena.capacity);
+        let offset = case.offset(turn, arena.capacity) as u64;
+        let buffer = |address, elements: Range<usize>| {
+            // SAFETY: as asserted, the range is in the arena and apart from the other turns'.
+            // Its offset is a whole number of elements, and the caller vouches for the rest.
+            unsafe {
+                RawBuffer::new(
+                    address + offset,
+                    elements.len(),
+                    case.variant.number.data_type(),
+                )
+            }
+        };
+        let received = match place {
+            Place::OutOfPlace => case.received(0, place),
+            Place::InPlace => 0..case.len(),
+        };
+        [
+            buffer(arena.send_address, case.sent(0, place)),
+            buffer(arena.receive_address, received),
+        ]
+    };
+    if let ([comm], [arena], 1) = (comms, arenas, turns.len()) {
+        let [src, dst] = &mut buffers(arena, turns.start);
+        let route = Route { comm, group: None };
+        return Call {
+            route,
+            case,
+            place,
+            src,
+            dst,
+        }
+        .make();
+    }
+    let mut members = Vec::new();
+    for turn in turns.clone() {
+        members.extend(
+            comms
+                .iter()
+                .zip(arenas)
+                .map(|(comm, arena)| (comm, buffers(arena, turn))),
+        );
+    }
+    nccl::group(|group| {
+        members.iter_mut().try_for_each(|(comm, [src, dst])| {
+            let route = Route {
+                comm,
+                group: Some(group),
+            };
+            Call {
+                route,
+                case,
+                place,
+                src,
+                dst,
+            }
+            .make()
+        })
+    })
+}
+
+struct Route<'r, 'a> {
+    comm: &'r Comm,
+    group: Option<&'r mut Group<'a>>,
+}
+
+impl<'a> Route<'_, 'a> {
+    fn take(self, operation: impl Operation<'a>) -> nccl::Result<()> {
+        match self.group {
+            Some(group) => group.add(self.comm, operation),
+            None => self.comm.run(operation),
+        }
+    }
+}
+
+struct Call<'r, 'a> {
+    route: Route<'r, 'a>,
+    case: &'r Case,
+    place: Place,
+    src: &'a RawBuffer,
+    dst: &'a mut RawBuffer,
+}
+
+impl Call<'_, '_> {
+    fn make(self) -> nccl::Result<()> {
+        let variant = self.case.variant;
+        let op = match variant.operator {
+            None => return self.move_data(),
+            Some(Operator::MulSum) => {
+                return variant
+                    .number
+                    .with_factor(factor(self.route.comm.rank()), self);
+            }
+            Some(Operator::Sum) => ReduceOp::Sum,
+            Some(Operator::Prod) => ReduceOp::Prod,
+            Some(Operator::Max) => ReduceOp::Max,
+            Some(Operator::Min) => ReduceOp::Min,
+            Some(Operator::Avg) => ReduceOp::Avg,
+        };
+        self.call(op)
+    }
+
+    fn move_data(self) -> nccl::Result<()> {
+        use {Collective as C, Place::*};
+        let Self {
+            route,
+            case,
+            place,
+            src,
+            dst,
+        } = self;
+        let (root, rank, ranks) = (
+            case.variant.root.unwrap_or(0),
+            route.comm.rank(),
+            case.ranks,
+        );
+        match (case.variant.collective, place) {
+            (C::AllGather, OutOfPlace) => route.take(AllGather::new(src, dst)),
+            (C::AllGather, InPlace) => route.take(AllGather::in_place(dst)),
+            (C::Broadcast, OutOfPlace) => route.take(Broadcast::new(Some(src), dst, root)),
+            (C::Broadcast, InPlace) => route.take(Broadcast::in_place(dst, root)),
+            (C::Gather, OutOfPlace) => route.take(Gather::new(src, Some(dst), root)),
+            (C::Gather, InPlace) => route.take(Gather::in_place(dst, root)),
+            (C::Scatter, OutOfPlace) => route.take(Scatter::new(Some(src), dst, root)),
+            (C::Scatter, InPlace) => route.take(Scatter::in_place(dst, root)),
+            (C::AllToAll, OutOfPlace) => route.take(AllToAll::new(src, dst)),
+            (C::SendRecv, OutOfPlace) => {
+                let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+                route.take(SendRecv::new(src, dst, next, previous))
+            }
+            _ => unreachable!("the plan has no such case"),
+        }
+    }
+}
+
+impl WithReduction for Call<'_, '_> {
+    fn call(self, op: impl Reduction<Untyped>) -> nccl::Result<()> {
+        use {Collective as C, Place::*};
+        let Self {
+            route,
+            case,
+            place,
+            src,
+            dst,
+        } = self;
+        let root = case.variant.root.unwrap_or(0);
+        match (case.variant.collective, place) {
+            (C::AllReduce, OutOfPlace) => route.take(AllReduce::new(src, dst, op)),
+            (C::AllReduce, InPlace) => route.take(AllReduce::in_place(dst, op)),
+            (C::Reduce, OutOfPlace) => route.take(Reduce::new(src, Some(dst), op, root)),
+            (C::Reduce, InPlace) => route.take(Reduce::in_place(dst, op, root)),
+            (C::ReduceScatter, OutOfPlace) => route.take(ReduceScatter::new(src, dst, op)),
+            (C::ReduceScatter, InPlace) => route.take(ReduceScatter::in_place(dst, op)),
+            _ => unreachable!("only reductions have an operator"),
+        }
+    }
+}

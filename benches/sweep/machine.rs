@@ -1,0 +1,118 @@
+//! The GPUs of all the ranks.
+
+use std::collections::HashMap;
+
+use nccl::{Comm, Version};
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::crew::Crew;
+
+/// What NCCL may yet allocate for each rank, as it connects on first use.
+const RESERVE: usize = 2 << 30;
+
+pub struct Device {
+    pub host: String,
+    pub pid: u32,
+    pub ordinal: usize,
+    pub name: String,
+    uuid: String,
+    generation: i32,
+    free_bytes: usize,
+}
+
+pub struct Machine {
+    /// By rank.
+    pub devices: Vec<Device>,
+    pub nccl: Version,
+    pub emulated: bool,
+}
+
+impl Machine {
+    /// Collective.
+    pub fn survey(crew: &Crew, thread: usize, comms: &[Comm]) -> Result<Self> {
+        let own = comms.iter().map(describe).collect::<Result<Value>>()?;
+        let threads: Vec<Vec<_>> = serde_json::from_value(crew.gather(thread, own)?.into())?;
+        let device = |(host, pid, ordinal, name, uuid, generation, free_bytes)| Device {
+            host,
+            pid,
+            ordinal,
+            name,
+            uuid,
+            generation,
+            free_bytes,
+        };
+        Ok(Self {
+            devices: threads.into_iter().flatten().map(device).collect(),
+            nccl: nccl::version()?,
+            emulated: nccl_emulator::is_installed(),
+        })
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.devices.len()
+    }
+
+    fn ranks_by_gpu(&self) -> HashMap<&str, usize> {
+        let mut ranks = HashMap::new();
+        for device in &self.devices {
+            *ranks.entry(&*device.uuid).or_default() += 1;
+        }
+        ranks
+    }
+
+    pub fn gpus(&self) -> usize {
+        self.ranks_by_gpu().len()
+    }
+
+    /// The bytes that every rank can allocate.
+    pub fn room(&self) -> usize {
+        let sharers = self.ranks_by_gpu();
+        let room = |device: &Device| {
+            let share = device.free_bytes / sharers[&*device.uuid];
+            share - RESERVE.min(share / 2)
+        };
+        self.devices.iter().map(room).min().unwrap_or(0)
+    }
+
+    pub fn reduces_fp8(&self) -> bool {
+        self.nccl >= Version::new(2, 24, 3) && self.devices.iter().all(|gpu| gpu.generation >= 9)
+    }
+
+    /// What any figure from this machine must be quoted with.
+    pub fn label(&self) -> String {
+        let ranks = match (self.ranks(), self.gpus()) {
+            (1, _) => "1 rank on one GPU".to_owned(),
+            (ranks, 1) => format!("{ranks} ranks sharing one GPU"),
+            (ranks, gpus) if gpus < ranks => format!("{ranks} ranks sharing {gpus} GPUs"),
+            (ranks, gpus) => format!("{ranks} ranks on {gpus} GPUs"),
+        };
+        let mut cards: Vec<_> = self.devices.iter().map(|device| &*device.name).collect();
+        cards.sort_unstable();
+        cards.dedup();
+        let warning = if self.emulated {
+            "EMULATED, not a measurement: "
+        } else {
+            ""
+        };
+        format!(
+            "{warning}{ranks}, {}, NCCL {}",
+            cards.join(" and "),
+            self.nccl
+        )
+    }
+}
+
+fn describe(comm: &Comm) -> Result<Value> {
+    let context = comm.stream().context();
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
+    Ok(json!([
+        host.trim(),
+        std::process::id(),
+        context.ordinal(),
+        context.name()?,
+        format!("{:x?}", context.uuid()?.bytes),
+        context.compute_capability()?.0,
+        context.mem_get_info()?.0,
+    ]))
+}

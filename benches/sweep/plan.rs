@@ -1,0 +1,91 @@
+//! What to measure on this machine. Every rank comes to the same plan.
+
+use std::time::Duration;
+
+use crate::case::Variant;
+use crate::collective::Collective;
+use crate::machine::Machine;
+use crate::options::Options;
+use crate::sizes::{self, Sizes};
+use crate::{Result, refuse};
+
+/// Keeps the nine default tables within a minute on a slow link.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+pub struct Plan {
+    pub sizes: Sizes,
+    /// The bytes of each of a rank's two buffers.
+    pub capacity: usize,
+    /// The rows of each collective's table, but for their sizes.
+    pub tables: Vec<(Collective, Vec<Variant>)>,
+    /// How long a variant's sizes may take, unless the user named the last.
+    pub patience: Option<Duration>,
+    pub notes: Vec<String>,
+}
+
+impl Plan {
+    pub fn new(options: &Options, machine: &Machine) -> Result<Self> {
+        let (mut sizes, mut notes) = (options.sizes(), Vec::new());
+        // The operations of one group must not overlap.
+        let largest = machine.room() / 2 / options.agg_iters / 1024 * 1024;
+        let fits = format!(
+            "the free GPU memory holds sizes up to {}",
+            sizes::display(largest)
+        );
+        if sizes.first > largest {
+            return refuse(format!("{fits}. Lower -b or -m"));
+        }
+        if sizes.last > largest {
+            sizes.last = largest;
+            notes.push(format!("Ending early: {fits}"));
+        }
+
+        let (collectives, numbers) = (options.collectives(), &options.numbers);
+        let lacks_fp8 = !machine.reduces_fp8()
+            && collectives.iter().any(|collective| collective.reduces())
+            && numbers.values.iter().any(|number| number.is_fp8());
+        if lacks_fp8 {
+            let why = "reducing fp8 needs NCCL 2.24.3 and compute capability 9.0";
+            if !numbers.is_all {
+                return refuse(format!("{why}. Choose another -d"));
+            }
+            notes.push(format!("Leaving out some types: {why}"));
+        }
+        let table = |collective| (collective, variants(collective, options, machine));
+        Ok(Self {
+            sizes,
+            capacity: sizes.last.max(1) * options.agg_iters,
+            tables: collectives.into_iter().map(table).collect(),
+            patience: (!options.names_last_size()).then_some(PATIENCE),
+            notes,
+        })
+    }
+}
+
+fn variants(collective: Collective, options: &Options, machine: &Machine) -> Vec<Variant> {
+    let operators = if collective.reduces() {
+        options.operators.values.iter().copied().map(Some).collect()
+    } else {
+        vec![None]
+    };
+    let roots = if collective.has_root() {
+        options.root.among(machine.ranks()).map(Some).collect()
+    } else {
+        vec![None]
+    };
+    let mut variants = Vec::new();
+    for &number in &options.numbers.values {
+        if number.is_fp8() && collective.reduces() && !machine.reduces_fp8() {
+            continue;
+        }
+        for &operator in &operators {
+            variants.extend(roots.iter().map(|&root| Variant {
+                collective,
+                number,
+                operator,
+                root,
+            }));
+        }
+    }
+    variants
+}

@@ -1,0 +1,234 @@
+//! The results, and the forms in which they come out.
+
+mod json;
+mod plot;
+mod text;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::arena::Memory;
+use crate::case::Case;
+use crate::collective::Collective;
+use crate::machine::Machine;
+use crate::options::{Options, name};
+use crate::placement::Placement;
+use crate::plan::Plan;
+use crate::timing::Measurement;
+use crate::{Result, refuse};
+
+#[derive(Clone, Copy)]
+pub struct Setting<'a> {
+    pub options: &'a Options,
+    pub placement: &'a Placement,
+    pub machine: &'a Machine,
+    pub plan: &'a Plan,
+}
+
+pub struct Row {
+    pub case: Case,
+    pub memory: Memory,
+    pub out_of_place: Measurement,
+    pub in_place: Option<Measurement>,
+}
+
+/// A measurement in microseconds and GB/s.
+struct Figures {
+    time: f64,
+    algorithm_bandwidth: f64,
+    bus_bandwidth: f64,
+}
+
+impl Row {
+    fn measurements(&self) -> impl Iterator<Item = Measurement> {
+        std::iter::once(self.out_of_place).chain(self.in_place)
+    }
+
+    pub fn wrong(&self) -> u64 {
+        self.measurements().filter_map(|run| run.wrong).sum()
+    }
+
+    fn figures(&self, Measurement { seconds, .. }: Measurement) -> Figures {
+        let algorithm_bandwidth = self.case.bytes() as f64 / 1e9 / seconds;
+        let bus_factor = self.case.variant.collective.bus_factor(self.case.ranks);
+        Figures {
+            time: seconds * 1e6,
+            algorithm_bandwidth,
+            bus_bandwidth: algorithm_bandwidth * bus_factor,
+        }
+    }
+
+    /// The operator and the root, as nccl-tests writes them.
+    fn redop_and_root(&self) -> (String, i64) {
+        let variant = self.case.variant;
+        (
+            variant.operator.map_or("none".into(), name),
+            variant.root.map_or(-1, |root| root as i64),
+        )
+    }
+}
+
+fn mean_bus_bandwidth(rows: &[Row]) -> f64 {
+    let each = |row| Row::measurements(row).map(move |run| row.figures(run).bus_bandwidth);
+    let all: Vec<_> = rows.iter().flat_map(each).collect();
+    all.iter().sum::<f64>() / all.len() as f64
+}
+
+/// For each case that ran in several kinds of memory, its rows from the fastest out of place.
+fn contests(rows: &[Row]) -> Vec<Vec<&Row>> {
+    // Every kind of memory walks the same cases in the same order, though it may stop early.
+    let mut kinds = rows.chunk_by(|a, b| a.memory == b.memory);
+    let first = kinds.next().unwrap_or_default();
+    let mut contests: Vec<_> = first.iter().map(|row| vec![row]).collect();
+    for kind in kinds {
+        let mut next = 0;
+        for row in kind {
+            if let Some(skipped) = first[next..]
+                .iter()
+                .position(|known| known.case == row.case)
+            {
+                contests[next + skipped].push(row);
+                next += skipped + 1;
+            }
+        }
+    }
+    contests.retain(|rivals| rivals.len() > 1 && rivals[0].case.count > 0);
+    for rivals in &mut contests {
+        rivals.sort_by(|a, b| a.out_of_place.seconds.total_cmp(&b.out_of_place.seconds));
+    }
+    contests
+}
+
+/// The files to write at the end.
+pub struct Outputs {
+    json: Option<PathBuf>,
+    svg: Option<PathBuf>,
+}
+
+impl Outputs {
+    /// Refuses now what could not be written later, and leaves the files as they are.
+    pub fn new(options: &Options) -> Result<Self> {
+        let (json, svg) = (options.json.clone(), options.svg.clone());
+        if json.is_some() && json == svg {
+            return refuse("-J and --svg name the same file. Give each its own");
+        }
+        for path in json.iter().chain(&svg) {
+            let is_new = path.symlink_metadata().is_err();
+            match File::options().append(true).create(true).open(path) {
+                Ok(_) if is_new => fs::remove_file(path)?,
+                Ok(_) => {}
+                Err(error) => return refuse(unwritable(path, &error)),
+            }
+        }
+        Ok(Self { json, svg })
+    }
+}
+
+fn unwritable(path: &Path, error: &std::io::Error) -> String {
+    format!("cannot write {}: {error}", path.display())
+}
+
+/// Every thread has one, but only the one with outputs says anything.
+pub struct Report<'a> {
+    setting: Setting<'a>,
+    outputs: Option<Outputs>,
+    progress: ProgressBar,
+    rows: Vec<Row>,
+    table_start: usize,
+    notes: Vec<String>,
+}
+
+impl<'a> Report<'a> {
+    pub fn start(setting: Setting<'a>, outputs: Option<Outputs>) -> Result<Self> {
+        let Setting {
+            options,
+            placement,
+            plan,
+            ..
+        } = setting;
+        let variants: usize = plan.tables.iter().map(|(_, variants)| variants.len()).sum();
+        let rows = options.memories.values.len() * variants * plan.sizes.iter().count();
+        let progress = match outputs {
+            Some(_) => ProgressBar::new(rows as u64),
+            None => ProgressBar::hidden(),
+        };
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} rows, {elapsed}")?;
+        let mut report = Self {
+            setting,
+            outputs,
+            progress: progress
+                .with_style(style)
+                .with_finish(ProgressFinish::AndClear),
+            rows: Vec::new(),
+            table_start: 0,
+            notes: Vec::new(),
+        };
+        report.print(|| text::preamble(setting))?;
+        for note in placement.note.iter().chain(&plan.notes) {
+            report.note(note)?;
+        }
+        Ok(report)
+    }
+
+    fn print(&self, lines: impl FnOnce() -> String) -> Result {
+        if self.outputs.is_some() {
+            let print = || std::io::stdout().write_all(lines().as_bytes());
+            (self.progress.suspend(print)).map_err(|error| format!("cannot print: {error}"))?;
+        }
+        Ok(())
+    }
+
+    pub fn note(&mut self, note: &str) -> Result {
+        self.notes.push(note.to_owned());
+        self.print(|| format!("# {note}\n"))
+    }
+
+    pub fn stop_early(&mut self, why: &str, rows_left: usize) -> Result {
+        self.progress.dec_length(rows_left as u64);
+        self.note(why)
+    }
+
+    pub fn open_table(&mut self, collective: Collective, memory: Memory) -> Result {
+        self.table_start = self.rows.len();
+        self.progress.set_message(name(collective));
+        self.print(|| text::heading(collective, memory, self.setting.machine))
+    }
+
+    pub fn add(&mut self, row: Row) -> Result {
+        self.progress.inc(1);
+        self.print(|| text::row(&row))?;
+        self.rows.push(row);
+        Ok(())
+    }
+
+    pub fn close_table(&self) -> Result {
+        self.print(|| text::footer(&self.rows[self.table_start..]))
+    }
+
+    pub fn finish(self) -> Result {
+        self.progress.finish_and_clear();
+        let Some(Outputs { json, svg }) = &self.outputs else {
+            return Ok(());
+        };
+        self.print(|| text::fastest_memory(&contests(&self.rows)))?;
+        let write = |path: &Path, text: String| {
+            fs::write(path, text).map_err(|error| unwritable(path, &error))
+        };
+        if let Some(path) = json {
+            write(
+                path,
+                format!(
+                    "{:#}\n",
+                    json::document(self.setting, &self.rows, &self.notes)
+                ),
+            )?;
+        }
+        if let Some(path) = svg {
+            write(path, plot::svg(self.setting, &self.rows)?)?;
+        }
+        Ok(())
+    }
+}

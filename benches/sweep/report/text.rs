@@ -1,0 +1,163 @@
+//! The tables, in nccl-tests' columns. Every line that is not a row starts with `#`.
+
+use super::{Row, Setting, mean_bus_bandwidth};
+use crate::arena::Memory;
+use crate::collective::Collective;
+use crate::machine::{Device, Machine};
+use crate::options::name;
+use crate::sizes::Step;
+use crate::timing::Measurement;
+
+const WIDTHS: [usize; 13] = [10, 12, 8, 6, 6, 7, 6, 6, 6, 7, 6, 6, 6];
+
+/// A cell that outgrows its column pushes the others along, and stays apart from them.
+fn line(start: char, cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let cells = cells.into_iter().zip(WIDTHS);
+    let cells: Vec<_> = cells
+        .map(|(cell, width)| format!("{:>width$}", cell.as_ref()))
+        .collect();
+    format!("{start} {}\n", cells.join("  ").trim_end())
+}
+
+/// With as many of two decimals as fit.
+fn fitted(value: f64, width: usize) -> String {
+    let mut forms = [2, 1]
+        .into_iter()
+        .map(|decimals| format!("{value:.decimals$}"));
+    forms
+        .find(|form| form.len() <= width)
+        .unwrap_or_else(|| format!("{value:.0}"))
+}
+
+pub fn preamble(
+    Setting {
+        options,
+        placement,
+        machine,
+        plan,
+    }: Setting<'_>,
+) -> String {
+    let step = match plan.sizes.step {
+        Step::Bytes(bytes) => format!("{bytes}(bytes)"),
+        Step::Factor(factor) => format!("{factor}(factor)"),
+    };
+    let mut text = format!(
+        "# {}\n# nThread {} nGpus {} minBytes {} maxBytes {} step: {step} warmup iters: {} \
+         iters: {} agg iters: {} validation: {} graph: {} blocking: {}\n#\n# Using devices\n",
+        machine.label(),
+        placement.threads,
+        placement.gpus_per_thread,
+        plan.sizes.first,
+        plan.sizes.last,
+        options.warmup_iters,
+        options.iters,
+        options.agg_iters,
+        options.checks,
+        options.replays,
+        name(options.blocking),
+    );
+    for (
+        rank,
+        Device {
+            host,
+            pid,
+            ordinal,
+            name,
+            ..
+        },
+    ) in machine.devices.iter().enumerate()
+    {
+        text += &format!("#  Rank {rank:2} Pid {pid:6} on {host} device {ordinal:2} {name}\n");
+    }
+    text
+}
+
+pub fn heading(collective: Collective, memory: Memory, machine: &Machine) -> String {
+    let twice = |case: &[&'static str], run: &[&'static str]| line('#', [case, run, run].concat());
+    format!(
+        "#\n# {} in {} memory: {}\n#\n#{:>74}{:>31}\n{}{}",
+        name(collective),
+        name(memory),
+        machine.label(),
+        "out-of-place",
+        "in-place",
+        twice(
+            &["size", "count", "type", "redop", "root"],
+            &["time", "algbw", "busbw", "#wrong"]
+        ),
+        twice(
+            &["(B)", "(elements)", "", "", ""],
+            &["(us)", "(GB/s)", "(GB/s)", ""]
+        ),
+    )
+}
+
+fn case_cells(row: &Row) -> [String; 5] {
+    let (case, (redop, root)) = (row.case, row.redop_and_root());
+    [
+        case.bytes().to_string(),
+        case.count.to_string(),
+        name(case.variant.number),
+        redop,
+        root.to_string(),
+    ]
+}
+
+pub fn row(row: &Row) -> String {
+    let absent = || "N/A".to_owned();
+    let run_cells = |run: Measurement| {
+        let figures = row.figures(run);
+        [
+            fitted(figures.time, 7),
+            fitted(figures.algorithm_bandwidth, 6),
+            fitted(figures.bus_bandwidth, 6),
+            run.wrong.map_or_else(absent, |wrong| wrong.to_string()),
+        ]
+    };
+    let in_place = row
+        .in_place
+        .map_or_else(|| std::array::from_fn(|_| absent()), run_cells);
+    line(
+        ' ',
+        case_cells(row)
+            .into_iter()
+            .chain(run_cells(row.out_of_place))
+            .chain(in_place),
+    )
+}
+
+pub fn footer(rows: &[Row]) -> String {
+    let wrong: u64 = rows.iter().map(Row::wrong).sum();
+    let verdict = match wrong {
+        0 if rows.iter().all(|row| row.out_of_place.wrong.is_none()) => "OK (not checked)",
+        0 => "OK",
+        _ => "FAILED",
+    };
+    let mean = mean_bus_bandwidth(rows);
+    format!("# Out of bounds values : {wrong} {verdict}\n# Avg bus bandwidth    : {mean:.4}\n")
+}
+
+pub fn fastest_memory(contests: &[Vec<&Row>]) -> String {
+    let collective = |rivals: &Vec<&Row>| rivals[0].case.variant.collective;
+    let mut text = String::new();
+    for table in contests.chunk_by(|a, b| collective(a) == collective(b)) {
+        text += &format!(
+            "#\n# Fastest memory for {}, out of place\n",
+            name(collective(&table[0]))
+        );
+        text += &line('#', ["size", "count", "type", "redop", "root", "fastest"]);
+        for rivals in table {
+            let time = |row: &Row| row.figures(row.out_of_place).time;
+            let best = time(rivals[0]);
+            let behind = |row: &&Row| format!("{} {:.2}x", name(row.memory), time(row) / best);
+            let others: Vec<_> = rivals[1..].iter().map(behind).collect();
+            let verdict = format!(
+                "{:10} {best:9.2} us  ({})",
+                name(rivals[0].memory),
+                others.join(", ")
+            );
+            text += &line('#', case_cells(rivals[0]).into_iter().chain([verdict]));
+        }
+    }
+    text
+}

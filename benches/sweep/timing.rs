@@ -1,0 +1,255 @@
+//! One thread's part in timing and checking a case.
+//!
+//! A thread that allocates, frees or copies may wait for its whole GPU, and so for a peer's kernel
+//! that is waiting for it. All such work lies between two meetings, while no collective runs.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use nccl::Comm;
+use nccl::cudarc::driver::CudaGraph;
+use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+
+use crate::Result;
+use crate::arena::{Arena, Memory};
+use crate::case::{Case, Place};
+use crate::crew::Crew;
+use crate::launch::launch;
+use crate::options::{Blocking, Options};
+use crate::pattern::Pattern;
+
+#[derive(Clone, Copy)]
+pub struct Measurement {
+    pub seconds: f64,
+    /// Over all ranks, unless nothing was checked.
+    pub wrong: Option<u64>,
+}
+
+pub struct Bench<'a> {
+    options: &'a Options,
+    crew: &'a Crew,
+    thread: usize,
+    /// NCCL frees a destroyed graph's memory in a later call, which may wait for the whole GPU.
+    keeps_graphs: bool,
+    graphs: Vec<CudaGraph>,
+    arenas: Vec<Arena>,
+    comms: Vec<Comm>,
+    checked_runs: u64,
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(
+        options: &'a Options,
+        crew: &'a Crew,
+        thread: usize,
+        comms: &[Comm],
+        shares_gpu: bool,
+    ) -> Self {
+        let handle = |comm: &Comm| match options.replays {
+            0 => comm.on(comm.stream()),
+            // SAFETY: the graphs are dropped before the arenas and the communicators. All ranks
+            // replay alike, each on the one stream that uses its arena, and stop at any error.
+            _ => unsafe { comm.allow_capture() },
+        };
+        Self {
+            options,
+            crew,
+            thread,
+            keeps_graphs: shares_gpu,
+            graphs: Vec::new(),
+            arenas: Vec::new(),
+            comms: comms.iter().map(handle).collect(),
+            checked_runs: 0,
+        }
+    }
+
+    /// Replaces the buffers, and tells which memory NCCL gave.
+    pub fn allocate(&mut self, capacity: usize, memory: Memory) -> Result<Memory> {
+        self.release()?;
+        let allocate = || -> Result<_> {
+            let buffers =
+                on_a_thread_each(&self.comms, |comm| Ok(comm.alloc(capacity, memory.kind())?))?;
+            self.wait()?;
+            self.crew.barrier(self.thread)?;
+            Ok(buffers)
+        };
+        let buffers = self.comms.iter().zip(allocate()?).zip(allocate()?);
+        self.arenas = buffers
+            .map(|((comm, send), receive)| Arena::new(comm, send, receive))
+            .collect();
+        Ok(self.arenas[0].memory())
+    }
+
+    pub fn release(&mut self) -> Result {
+        self.wait()?;
+        self.crew.barrier(self.thread)?;
+        self.graphs.clear();
+        on_a_thread_each(self.arenas.drain(..), |arena| {
+            drop(arena);
+            Ok(())
+        })?;
+        self.crew.meet();
+        Ok(())
+    }
+
+    pub fn warm_up(&self, case: &Case) -> Result {
+        for turn in 0..self.options.warmup_iters {
+            self.launch(case, Place::OutOfPlace, turn..turn + 1)?;
+        }
+        self.wait()
+    }
+
+    pub fn measure(&mut self, case: &Case, place: Place) -> Result<Measurement> {
+        let Options {
+            iters,
+            agg_iters,
+            replays,
+            checks,
+            average,
+            ..
+        } = *self.options;
+        self.launch(case, place, 0..1)?;
+        self.wait()?;
+        self.crew.barrier(self.thread)?;
+        let elapsed = self.time(|bench| bench.iterate(case, place), replays)?;
+        let each = elapsed.as_secs_f64() / (iters * agg_iters) as f64 / replays.max(1) as f64;
+        let seconds = average.of(&self.crew.gather_numbers(self.thread, each)?);
+
+        let mut wrong = None;
+        for _ in 0..checks {
+            *wrong.get_or_insert(0) += self.check(case, place)?;
+        }
+        if let Some(wrong) = &mut wrong {
+            let all = self.crew.gather_numbers(self.thread, *wrong as f64)?;
+            *wrong = all.iter().sum::<f64>() as u64;
+        }
+        Ok(Measurement { seconds, wrong })
+    }
+
+    /// Launches the timed iterations, and tells how much of that is not to count.
+    fn iterate(&self, case: &Case, place: Place) -> Result<Duration> {
+        let Options {
+            iters,
+            agg_iters,
+            blocking,
+            ..
+        } = *self.options;
+        let mut untimed = Duration::ZERO;
+        for iteration in 0..iters {
+            self.launch(
+                case,
+                place,
+                iteration * agg_iters..(iteration + 1) * agg_iters,
+            )?;
+            if blocking != Blocking::Never {
+                self.wait()?;
+            }
+            if matches!(
+                blocking,
+                Blocking::WithBarrier | Blocking::WithUntimedBarrier
+            ) {
+                let start = Instant::now();
+                self.crew.barrier(self.thread)?;
+                if blocking == Blocking::WithUntimedBarrier {
+                    untimed += start.elapsed();
+                }
+            }
+        }
+        Ok(untimed)
+    }
+
+    /// How long the launches of `work` take to finish, or else `replays` of a graph of them.
+    fn time(
+        &mut self,
+        work: impl Fn(&Self) -> Result<Duration>,
+        replays: usize,
+    ) -> Result<Duration> {
+        if replays == 0 {
+            let start = Instant::now();
+            let untimed = work(self)?;
+            self.wait()?;
+            return Ok(start.elapsed() - untimed);
+        }
+        for comm in &self.comms {
+            // Other threads go on calling CUDA, which the global mode would forbid.
+            comm.stream()
+                .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        }
+        work(self)?;
+        let first = self.graphs.len();
+        for comm in &self.comms {
+            let graph = comm.stream().end_capture(CUgraphInstantiate_flags(0))?;
+            self.graphs.push(graph.ok_or("the capture gave no graph")?);
+        }
+        let graphs = &self.graphs[first..];
+        graphs.iter().try_for_each(CudaGraph::upload)?;
+        self.wait()?;
+        self.crew.barrier(self.thread)?;
+
+        let start = Instant::now();
+        for _ in 0..replays {
+            graphs.iter().try_for_each(CudaGraph::launch)?;
+        }
+        self.wait()?;
+        let elapsed = start.elapsed();
+        if !self.keeps_graphs {
+            self.graphs.clear();
+        }
+        Ok(elapsed)
+    }
+
+    /// Runs the case once on known data, and counts the wrong elements of this thread's ranks.
+    fn check(&mut self, &case: &Case, place: Place) -> Result<u64> {
+        self.checked_runs += 1;
+        let pattern = Pattern {
+            case,
+            place,
+            seed: self.checked_runs,
+        };
+        let outputs: Vec<_> = self
+            .comms
+            .iter()
+            .map(|comm| pattern.output(comm.rank()))
+            .collect();
+        for (arena, output) in self.arenas.iter_mut().zip(&outputs) {
+            arena.prepare(&pattern, output)?;
+        }
+        self.crew.meet();
+        let once = |bench: &Self| bench.launch(&case, place, 0..1).map(|()| Duration::ZERO);
+        self.time(once, self.options.replays.min(1))?;
+        self.crew.meet();
+        let mut wrong = 0;
+        for (arena, output) in self.arenas.iter_mut().zip(&outputs) {
+            if self.options.corrupt {
+                arena.corrupt(output)?;
+            }
+            wrong += arena.count_wrong(output)?;
+        }
+        Ok(wrong)
+    }
+
+    fn launch(&self, case: &Case, place: Place, turns: Range<usize>) -> Result {
+        // SAFETY: each arena is its communicator's and uses that stream alone. `release` waits
+        // before it drops them, and after an error the process ends without dropping them.
+        Ok(unsafe { launch(&self.comms, &self.arenas, case, place, turns) }?)
+    }
+
+    fn wait(&self) -> Result {
+        Ok(self.comms.iter().try_for_each(Comm::synchronize)?)
+    }
+}
+
+/// For calls that block until every rank has made them.
+pub fn on_a_thread_each<T: Send, R: Send>(
+    ranks: impl IntoIterator<Item = T>,
+    call: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    std::thread::scope(|scope| {
+        let spawn = |rank| scope.spawn(|| call(rank));
+        let threads: Vec<_> = ranks.into_iter().map(spawn).collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results
+            .map(|result| result.unwrap_or_else(|_| Err("a thread panicked".into())))
+            .collect()
+    })
+}
