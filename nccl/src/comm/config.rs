@@ -67,6 +67,8 @@ pub enum NvlsHostMode {
 
 #[derive(Clone, Copy, Debug)]
 struct Setting {
+    /// How an error names the option.
+    title: &'static str,
     since: Version,
     value: i64,
     field: fn(&mut ncclConfig_t) -> &mut c_int,
@@ -112,19 +114,17 @@ impl Config {
         if nonblocking {
             caller.require_version("the option `blocking`", Version::new(2, 14, 3))?;
         }
-        for (
-            &option,
-            &Setting {
-                since,
-                value,
-                field,
-            },
-        ) in &self.settings
+        for &Setting {
+            title,
+            since,
+            value,
+            field,
+        } in self.settings.values()
         {
-            caller.require_version(option, since)?;
+            caller.require_version(title, since)?;
             let too_large = |_| {
                 caller.origin.invalid(format!(
-                    "`{option}` is {value} but can be at most {}",
+                    "{title} is {value} but can be at most {}",
                     c_int::MAX
                 ))
             };
@@ -135,22 +135,26 @@ impl Config {
             raw.maxCTAs = raw.minCTAs.max(MOST_CTAS);
         }
         if self.is_on("cta_policy") && raw.CTAPolicy == nccl_sys::NCCL_CTA_POLICY_ZERO {
-            caller.require_version("CtaPolicy::Zero", Version::new(2, 28, 3))?;
+            caller.require_version("`CtaPolicy::Zero`", Version::new(2, 28, 3))?;
         }
-        let text = |option, value: &Option<String>, since| {
+        let text = |title, value: &Option<String>, since| {
             let Some(value) = value else { return Ok(None) };
-            caller.require_version(option, since)?;
+            caller.require_version(title, since)?;
             let has_nul = |_| {
                 caller
                     .origin
-                    .invalid(format!("`{option}` holds a NUL character. Remove it"))
+                    .invalid(format!("{title} holds a NUL character. Remove it"))
             };
             CString::new(value.as_str())
                 .map(|text| Some(Arc::new(text)))
                 .map_err(has_nul)
         };
-        let net_name = text("net_name", &self.net_name, Version::new(2, 17, 1))?;
-        let name = text("name", &self.name, Version::new(2, 27, 3))?;
+        let net_name = text(
+            "the option `net_name`",
+            &self.net_name,
+            Version::new(2, 17, 1),
+        )?;
+        let name = text("the option `name`", &self.name, Version::new(2, 27, 3))?;
         let pointer = |text: &Option<Arc<CString>>| {
             text.as_ref().map_or(std::ptr::null(), |text| text.as_ptr())
         };
@@ -171,7 +175,8 @@ macro_rules! options {
             #[doc = concat!("\n\nSets `", stringify!($field), "`, which needs NCCL 2.", $minor, ".", $patch, ".")]
             pub fn $method(mut self, value: $type) -> Self {
                 let since = Version::new(2, $minor, $patch);
-                let setting = Setting { since, value: value.number(), field: |raw| &mut raw.$field };
+                let title = concat!("the option `", stringify!($method), "`");
+                let setting = Setting { title, since, value: value.number(), field: |raw| &mut raw.$field };
                 self.config.settings.insert(stringify!($method), setting);
                 self
             }
