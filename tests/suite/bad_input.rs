@@ -6,12 +6,12 @@ use nccl::cudarc::driver::{CudaContext, DevicePtr};
 use nccl::{AllReduce, DataType, Error, PreMulSum, RawBuffer, RecvFrom, ReduceOp::Sum, SendTo};
 use nccl_harness::{Result, Suite};
 
-use crate::rig::{Rig, UNTOUCHED, assert_fails, case, loaded_is_at_least};
+use crate::rig::{Rig, UNTOUCHED, assert_fails, case, has_peers, loaded_is_at_least};
 
 pub fn register(suite: &mut Suite) {
     case(suite, an_output_one_element_short_or_long);
     case(suite, an_input_one_element_short_or_long);
-    case(suite, a_length_that_does_not_divide).only(|layout| layout.ranks > 1);
+    case(suite, a_length_that_does_not_divide).only(has_peers);
     case(suite, uneven_counts_that_do_not_fit);
     case(suite, a_size_that_overflows);
     case(suite, a_root_or_peer_out_of_range);
@@ -428,7 +428,7 @@ fn the_corrected_call_joins_peers_that_launched(rig: &Rig) -> Result {
 }
 
 fn buffers_with_no_allocation_succeed(rig: &Rig) -> Result {
-    let (comm, me, size) = (&rig.comm, rig.rank(), rig.size());
+    let (comm, size, (next, previous)) = (&rig.comm, rig.size(), rig.neighbours());
     let (src, mut dst) =
         rig.quietly(|| Ok((rig.stream.null::<f32>()?, rig.stream.null::<f32>()?)))?;
     let none = vec![0; size];
@@ -438,7 +438,7 @@ fn buffers_with_no_allocation_succeed(rig: &Rig) -> Result {
     comm.all_to_all_in_place(&mut dst)?;
     comm.all_to_all_uneven(&src, &mut dst, &none, &none)?;
     comm.reduce_scatter_uneven(&src, &mut dst, &none, PreMulSum(2.0))?;
-    comm.send_recv(&src, &mut dst, (me + 1) % size, (me + size - 1) % size)?;
+    comm.send_recv(&src, &mut dst, next, previous)?;
     rig.assert_usable(comm)
 }
 

@@ -4,12 +4,39 @@
 //! seconds, under a tool such as compute-sanitizer.
 
 mod bad_input;
+mod groups;
+mod host_values;
+mod joining;
+mod modes;
+mod nccl_failures;
+mod old_versions;
+mod options;
+mod ordering;
 mod programs;
+mod raw;
 mod rig;
+mod splitting;
+mod threads;
 
 fn main() -> std::process::ExitCode {
     let mut suite = nccl_harness::Suite::new();
-    programs::register(&mut suite);
-    bad_input::register(&mut suite);
+    // Cases that make more communicators come last, since each takes some of a GPU's queues.
+    for register in [
+        programs::register,
+        bad_input::register,
+        groups::register,
+        host_values::register,
+        threads::register,
+        ordering::register,
+        raw::register,
+        splitting::register,
+        options::register,
+        modes::register,
+        joining::register,
+        old_versions::register,
+        nccl_failures::register,
+    ] {
+        register(&mut suite);
+    }
     suite.run()
 }

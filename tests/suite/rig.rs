@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nccl::cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use nccl::{Comm, CommBuilder, Element, ReduceOp, UniqueId, Version};
-use nccl_harness::{Mode, Options, Rank, Result, Suite};
+use nccl_harness::{Layout, Mode, Options, Rank, Result, Suite};
 
 /// Fills what no call may write.
 pub const UNTOUCHED: i32 = -7_777_777;
@@ -31,6 +31,29 @@ pub fn named_case(
         body(&Rig { peers: rank, node })
     };
     suite.case(name, run).timeout(2 * deadline())
+}
+
+/// Registers a case that needs no communicator to start from.
+pub fn bare_case(
+    suite: &mut Suite,
+    body: impl Fn(&Rank) -> Result + Send + Sync + 'static,
+) -> &mut Options {
+    let name = name_of(&body);
+    suite
+        .case(name, move |rank| body(rank))
+        .timeout(2 * deadline())
+}
+
+/// A filter for cases that are slow on a GPU, or that threads sharing one cannot run. The emulator
+/// runs them on every layout.
+pub fn on_a_gpu_only(layouts: &'static str) -> impl Fn(&Layout) -> bool {
+    move |layout| {
+        !nccl_emulator::has_gpu() || layouts.split(',').any(|name| name == layout.to_string())
+    }
+}
+
+pub fn has_peers(layout: &Layout) -> bool {
+    layout.ranks > 1
 }
 
 pub fn name_of<F>(function: &F) -> &'static str {
@@ -63,6 +86,7 @@ pub fn shared_id(peers: &Rank) -> Result<UniqueId> {
 /// The part of a rig that lasts as long as its world.
 pub struct Node {
     pub comm: Comm,
+    pub id: UniqueId,
     pub stream: Arc<CudaStream>,
     /// A second stream, unless the GPU has no hardware queue to spare for it.
     pub side: Arc<CudaStream>,
@@ -81,16 +105,27 @@ impl Node {
         let id = shared_id(peers)?;
         let comm = builder().init(stream.clone(), &id, peers.rank(), peers.size())?;
 
-        // A first message to a peer allocates, which must not happen while other ranks' kernels wait.
-        let src = stream.alloc_zeros::<u8>(peers.size())?;
-        let mut dst = stream.alloc_zeros::<u8>(peers.size())?;
-        stream.synchronize()?;
-        peers.barrier();
-        comm.all_to_all(&src, &mut dst)?;
-        comm.synchronize()?;
-        peers.barrier();
-        Ok(Self { comm, stream, side })
+        connect(peers, &comm)?;
+        Ok(Self {
+            comm,
+            id,
+            stream,
+            side,
+        })
     }
+}
+
+/// Connects every pair of ranks. A first message to a peer allocates, which must not happen while
+/// other ranks' kernels wait.
+pub fn connect(peers: &Rank, comm: &Comm) -> Result {
+    let src = comm.stream().alloc_zeros::<u8>(comm.size())?;
+    let mut dst = comm.stream().alloc_zeros::<u8>(comm.size())?;
+    comm.synchronize()?;
+    peers.barrier();
+    comm.all_to_all(&src, &mut dst)?;
+    comm.synchronize()?;
+    peers.barrier();
+    Ok(())
 }
 
 /// One rank's view of a case. All ranks must call its methods alike, since most wait for the others.
@@ -122,6 +157,24 @@ impl Rig<'_> {
         let value = work()?;
         self.peers.barrier();
         Ok(value)
+    }
+
+    /// Another communicator of the same ranks, on the same stream.
+    pub fn join(&self, builder: CommBuilder) -> Result<Comm> {
+        let id = shared_id(self.peers)?;
+        let comm = builder.init(self.stream.clone(), &id, self.rank(), self.size())?;
+        connect(self.peers, &comm)?;
+        Ok(comm)
+    }
+
+    pub fn close(&self, comm: Comm) -> Result {
+        self.quietly(|| Ok(comm.close()?))
+    }
+
+    /// The next rank in a ring, and the one before.
+    pub fn neighbours(&self) -> (usize, usize) {
+        let (rank, size) = (self.rank(), self.size());
+        ((rank + 1) % size, (rank + size - 1) % size)
     }
 
     pub fn upload<T: Element>(&self, values: &[T]) -> Result<CudaSlice<T>> {

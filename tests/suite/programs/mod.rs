@@ -102,7 +102,7 @@ fn large_buffers(rig: &Rig) -> Result {
     )
 }
 
-fn random_programs(rig: &Rig) -> Result {
+pub fn random_programs(rig: &Rig) -> Result {
     // Processes that share a GPU take turns on it, for milliseconds at a time.
     let take_turns = rig.peers.shares_gpu() && rig.peers.mode() == Mode::Processes;
     let first = 1000 * rig.size() as u64;

@@ -1,0 +1,75 @@
+//! Collectives on host bytes and scalars, and the barrier.
+
+use std::time::Duration;
+
+use nccl::ReduceOp::{Avg, Max, Min, Prod, Sum};
+use nccl_harness::{Result, Suite};
+
+use crate::rig::{Rig, assert_same, case, has_peers, on_a_gpu_only};
+
+pub fn register(suite: &mut Suite) {
+    // These copy from pageable memory, which threads that share a GPU cannot always do.
+    let layouts = "p1,p2,p3,t2";
+    case(suite, bytes_of_any_length_are_broadcast).only(on_a_gpu_only(layouts));
+    case(suite, bytes_of_different_lengths_are_gathered).only(on_a_gpu_only(layouts));
+    case(suite, scalars_are_reduced).only(on_a_gpu_only(layouts));
+    case(suite, a_barrier_waits_for_the_last_rank).only(has_peers);
+}
+
+/// Either side of what the first round holds, and more than the scratch memory does.
+const LENGTHS: [usize; 6] = [0, 1, 248, 249, 5000, (1 << 20) + 777];
+
+fn message(rank: usize, len: usize) -> Vec<u8> {
+    (0..len)
+        .map(|index| ((index + 31 * rank) % 251) as u8)
+        .collect()
+}
+
+fn bytes_of_any_length_are_broadcast(rig: &Rig) -> Result {
+    for (turn, len) in LENGTHS.into_iter().enumerate() {
+        let root = turn % rig.size();
+        let own = message(rig.rank(), if rig.rank() == root { len } else { 9 });
+        assert_same(&rig.comm.broadcast_bytes(&own, root)?, &message(root, len));
+    }
+    Ok(())
+}
+
+fn bytes_of_different_lengths_are_gathered(rig: &Rig) -> Result {
+    for turn in [0, 2, 4] {
+        let of = |rank| message(rank, LENGTHS[(turn + rank) % LENGTHS.len()]);
+        let gathered = rig.comm.all_gather_bytes(&of(rig.rank()))?;
+        assert_eq!(gathered.len(), rig.size());
+        for (rank, bytes) in gathered.iter().enumerate() {
+            assert_same(bytes, &of(rank));
+        }
+    }
+    Ok(())
+}
+
+fn scalars_are_reduced(rig: &Rig) -> Result {
+    let (comm, own, size) = (&rig.comm, rig.rank() + 1, rig.size());
+    assert_eq!(
+        comm.all_reduce_scalar(own as u64, Prod)?,
+        (1..=size as u64).product::<u64>()
+    );
+    assert_eq!(comm.all_reduce_scalar(-(own as i8), Min)?, -(size as i8));
+    assert_eq!(
+        comm.all_reduce_scalar(2 * own as i32, Avg)?,
+        size as i32 + 1
+    );
+    assert_eq!(comm.all_reduce_scalar(0.25, Sum)?, size as f64 / 4.0);
+    let half = |value| half::f16::from_f32(value as f32);
+    assert_eq!(comm.all_reduce_scalar(half(own), Max)?, half(size));
+    Ok(())
+}
+
+fn a_barrier_waits_for_the_last_rank(rig: &Rig) -> Result {
+    let sign = rig.peers.scratch_dir().join("the last rank has arrived");
+    if rig.rank() == rig.size() - 1 {
+        std::thread::sleep(Duration::from_millis(50));
+        std::fs::write(&sign, "")?;
+    }
+    rig.comm.barrier()?;
+    assert!(sign.exists(), "the barrier let this rank through early");
+    Ok(())
+}

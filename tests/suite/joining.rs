@@ -1,0 +1,165 @@
+//! Making and ending a communicator.
+
+use nccl::cudarc::driver::CudaContext;
+use nccl::{Comm, Error, ReduceOp, UniqueId};
+use nccl_harness::{Mode, Rank, Result, Suite};
+
+use crate::rig::{Rig, assert_fails, bare_case, builder, case, name_of, on_a_gpu_only, shared_id};
+
+pub fn register(suite: &mut Suite) {
+    case(suite, a_bad_rank_size_or_id_list_is_refused);
+    case(suite, joining_twice_is_an_error);
+    case(suite, dropping_lets_queued_work_finish).emulator_only();
+    case(suite, closing_needs_the_last_handle);
+    case(suite, another_device_may_be_current).emulator_only();
+    case(suite, two_ranks_on_one_gpu_are_explained)
+        .only(|layout| layout.mode == Mode::Processes)
+        .only(on_a_gpu_only("p3"));
+    bare_case(suite, the_front_page_program_runs).on("p1");
+    bare_case(suite, no_gpu_is_an_error)
+        .env("NCCL_EMULATOR_DEVICES", 0)
+        .emulator_only()
+        .on("p1");
+    suite
+        .test(name_of(&no_driver_is_an_error), no_driver_is_an_error)
+        .emulator_only();
+}
+
+fn a_bad_rank_size_or_id_list_is_refused(rig: &Rig) -> Result {
+    let (id, stream) = (&rig.id, || rig.stream.clone());
+    assert_fails(
+        Comm::new(stream(), id, 2, 2),
+        "`rank` is 2 but must be below 2",
+    );
+    assert_fails(
+        Comm::new(stream(), id, 0, 0),
+        "`size` is 0 but must be from 1 to",
+    );
+    assert_fails(
+        Comm::new(stream(), id, 0, usize::MAX),
+        format!("`size` is {} but", usize::MAX),
+    );
+    assert_fails(builder().init_many(&[], id, 0, 2), "at least one stream");
+    assert_fails(
+        builder().init_many(&[stream(), stream()], id, 1, 2),
+        "`rank` is 2 but must be below 2",
+    );
+    assert_fails(
+        builder().init_scalable(stream(), &[], 0, 2),
+        "1 to 2 distinct ids, but got 0",
+    );
+    let twice = [id.clone(), id.clone()];
+    assert_fails(
+        builder().init_scalable(stream(), &twice, 0, 2),
+        "got 2 of which 1 are distinct",
+    );
+    Ok(())
+}
+
+fn joining_twice_is_an_error(rig: &Rig) -> Result {
+    let join = |rank, size| builder().init(rig.stream.clone(), &rig.id, rank, size);
+    let (rank, size) = (rig.rank(), rig.size());
+    assert_fails(
+        join(rank, size),
+        format!("already joined as rank {rank} with this id"),
+    );
+    assert_fails(
+        join(size, size + 1),
+        format!("joined with this id and a size of {size}"),
+    );
+    rig.assert_usable(&rig.comm)
+}
+
+fn dropping_lets_queued_work_finish(rig: &Rig) -> Result {
+    let (comm, mut buffer) = (rig.join(builder())?, rig.terms(33)?);
+    rig.assert_usable(&comm)?;
+    if rig.rank() > 0 {
+        std::thread::sleep(std::time::Duration::from_millis(30));
+    }
+    comm.all_reduce_in_place(&mut buffer, ReduceOp::Sum)?;
+    drop(comm);
+    rig.assert_holds(&buffer, &rig.sums(33))
+}
+
+fn closing_needs_the_last_handle(rig: &Rig) -> Result {
+    assert_fails(
+        rig.comm.on(&rig.side).close(),
+        "keep the communicator alive",
+    );
+    rig.assert_usable(&rig.comm)
+}
+
+fn another_device_may_be_current(rig: &Rig) -> Result {
+    let (elsewhere, id) = (CudaContext::new(rig.size())?, shared_id(rig.peers)?);
+    let comm = Comm::new(rig.stream.clone(), &id, rig.rank(), rig.size())?;
+    let mut buffer = rig.terms(33)?;
+    elsewhere.bind_to_thread()?;
+    comm.all_reduce_in_place(&mut buffer, ReduceOp::Sum)?;
+    elsewhere.bind_to_thread()?;
+    comm.synchronize()?;
+    rig.assert_holds(&buffer, &rig.sums(33))
+}
+
+fn two_ranks_on_one_gpu_are_explained(rig: &Rig) -> Result {
+    if rig.rank() == 0 {
+        let streams = [rig.stream.clone(), rig.side.clone()];
+        let outcome = builder().init_many(&streams, &UniqueId::new()?, 0, 2);
+        let error = assert_fails(outcome, "NCCL refuses two ranks on one GPU");
+        assert!(matches!(error, Error::Nccl { code: 5, .. }), "{error}");
+        for setting in ["NCCL_MULTI_RANK_GPU_ENABLE=1", "NCCL_HOSTID"] {
+            assert!(error.to_string().contains(setting), "{error}");
+        }
+    }
+    rig.assert_usable(&rig.comm)
+}
+
+#[rustfmt::skip]
+fn the_front_page_program_runs(_: &Rank) -> Result {
+    use nccl::{Comm, ReduceOp};
+
+    fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
+        let comm = Comm::from_env()?; // under mpirun, srun or torchrun; alone, a world of one
+        let stream = comm.stream();
+        let mut x = stream.clone_htod(&[comm.rank() as f32; 1024])?;
+        comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+        comm.broadcast(&mut x, 0)?;
+        comm.synchronize()?;
+        println!("rank {} of {}: {}", comm.rank(), comm.size(), stream.clone_dtoh(&x)?[0]);
+        Ok(())
+    }
+    main()
+}
+
+/// How each call that looks for a GPU ends.
+fn probes() -> [nccl::Result<()>; 3] {
+    [
+        nccl::device_count().map(drop),
+        Comm::all_devices().map(drop),
+        Comm::from_env().map(drop),
+    ]
+}
+
+fn no_gpu_is_an_error(_: &Rank) -> Result {
+    for outcome in probes() {
+        assert!(matches!(
+            assert_fails(outcome, "CUDA_VISIBLE_DEVICES"),
+            Error::NoGpu
+        ));
+    }
+    Ok(())
+}
+
+/// This runs outside the emulator, on a machine with no GPU, which may still have a driver.
+fn no_driver_is_an_error() -> Result {
+    for outcome in probes() {
+        let error = assert_fails(outcome, "driver");
+        assert!(
+            matches!(
+                error,
+                Error::NoDriver { .. } | Error::NoGpu | Error::Cuda { .. }
+            ),
+            "{error}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,58 @@
+//! Nonblocking communicators, checking mode and no watchdog change no result.
+
+use nccl::Watchdog;
+use nccl_harness::{Result, Suite};
+
+use crate::rig::{Rig, builder, case, name_of, named_case, on_a_gpu_only};
+use crate::{ordering, programs, splitting};
+
+pub fn register(suite: &mut Suite) {
+    case(suite, nonblocking_by_the_builder).only(on_a_gpu_only("p3,t2"));
+    case(suite, without_the_watchdog)
+        .emulator_only()
+        .on("p2,t4");
+
+    // This variable makes NCCL nonblocking whatever the crate asks for.
+    let mut nonblocking = |name: &str, body: fn(&Rig) -> Result, gpu_layouts| {
+        named_case(
+            suite,
+            format!("modes::nonblocking_by_variable::{name}"),
+            body,
+        )
+        .env("NCCL_COMM_BLOCKING", 0)
+        .on("p1,p2,t2,t4")
+        .only(on_a_gpu_only(gpu_layouts));
+    };
+    nonblocking("every_operation", programs::every_operation, "p2,t2");
+    nonblocking("side_stream", ordering::on_a_side_stream, "p2,t2");
+    nonblocking(
+        "per_thread_stream",
+        ordering::on_the_per_thread_stream,
+        "p2,t2",
+    );
+    nonblocking(
+        "dropped_buffer",
+        ordering::a_buffer_dropped_behind_its_group,
+        "p2",
+    );
+    nonblocking("split", splitting::colours_group_and_keys_order, "t2");
+
+    let checked = format!("modes::checked::{}", name_of(&programs::random_programs));
+    named_case(suite, checked, programs::random_programs)
+        .env("NCCL_RS_CHECK", 1)
+        .emulator_only()
+        .on("p1,p3,t4");
+}
+
+fn nonblocking_by_the_builder(rig: &Rig) -> Result {
+    let comm = rig.join(builder().blocking(false))?;
+    programs::every_operation_on(rig, &comm)?;
+    ordering::assert_ordered(rig, &comm, &rig.side)?;
+    rig.close(comm)
+}
+
+fn without_the_watchdog(rig: &Rig) -> Result {
+    let comm = rig.join(builder().watchdog(Watchdog::Off))?;
+    programs::every_operation_on(rig, &comm)?;
+    rig.close(comm)
+}

@@ -1,0 +1,62 @@
+//! An NCCL that lacks a function gives the same results through a fallback, or a clear error.
+
+use std::collections::BTreeSet;
+
+use nccl::{CtaPolicy, Version};
+use nccl_harness::{Result, Suite};
+
+use crate::rig::{Rig, assert_fails, builder, loaded_is_at_least, named_case};
+use crate::{bad_input, options, programs, splitting};
+
+pub fn register(suite: &mut Suite) {
+    let mut add = |version: Version, layouts, name: &str, body: fn(&Rig) -> Result| {
+        let checked = move |rig: &Rig| {
+            assert_eq!(nccl::version()?, version);
+            body(rig)
+        };
+        named_case(suite, format!("old_versions::{version}::{name}"), checked)
+            .env("NCCL_EMULATOR_VERSION", version)
+            .emulator_only()
+            .on(layouts);
+    };
+    for (minor, patch) in [(12, 10), (15, 5), (21, 5), (27, 7)] {
+        let mut add = |name, body| add(Version::new(2, minor, patch), "p1,p3,t4", name, body);
+        add("every_operation", programs::every_operation);
+        add("random_programs", programs::random_programs);
+        add("fp8", bad_input::fp8_is_reduced_or_refused_by_version);
+        add("split", splitting::colours_group_and_keys_order);
+        add(
+            "no_colour",
+            splitting::equal_keys_keep_the_order_and_no_colour_leaves,
+        );
+        add("nonblocking_and_zero_ctas", nonblocking_and_zero_ctas);
+    }
+    // The release that brought each option, and the number just below it.
+    let edges = options::OPTIONS.iter().flat_map(|&(_, (minor, patch), _)| {
+        [patch - 1, patch].map(|patch| Version::new(2, minor, patch))
+    });
+    for version in BTreeSet::from_iter(edges) {
+        add(
+            version,
+            "t2",
+            "options",
+            options::each_is_taken_or_refused_by_version,
+        );
+    }
+}
+
+fn nonblocking_and_zero_ctas(rig: &Rig) -> Result {
+    let init = |options: nccl::CommBuilder| options.init(rig.stream.clone(), &rig.id, 0, 1);
+    if loaded_is_at_least(27, 3) {
+        let outcome = init(builder().cta_policy(CtaPolicy::Zero));
+        assert_fails(outcome, "`CtaPolicy::Zero` needs NCCL 2.28.3");
+    }
+    if loaded_is_at_least(14, 3) {
+        return rig.assert_usable(&rig.join(builder().blocking(false))?);
+    }
+    assert_fails(
+        init(builder().blocking(false)),
+        "`blocking` needs NCCL 2.14.3",
+    );
+    Ok(())
+}

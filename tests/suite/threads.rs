@@ -1,0 +1,109 @@
+//! `Comm` is `Send` and `Sync`, and one thread can drive every rank.
+
+use std::sync::Mutex;
+use std::thread;
+
+use nccl::ReduceOp::Sum;
+use nccl::cudarc::driver::{CudaContext, CudaSlice};
+use nccl::{AllReduce, Comm, SendRecv};
+use nccl_harness::{Mode, Rank, Result, Suite};
+
+use crate::rig::{Rig, assert_same, bare_case, builder, case, terms_of};
+
+pub fn register(suite: &mut Suite) {
+    case(suite, a_handle_moves_to_another_thread);
+    case(suite, threads_call_one_communicator_at_once);
+    case(suite, one_thread_drives_every_rank).only(|layout| layout.mode == Mode::Threads);
+    bare_case(suite, all_devices_gives_a_rank_for_each)
+        .emulator_only()
+        .on("p1");
+}
+
+fn a_handle_moves_to_another_thread(rig: &Rig) -> Result {
+    let (comm, mut buffer) = (rig.comm.on(&rig.stream), rig.terms(33)?);
+    let worker = thread::spawn(move || {
+        comm.all_reduce_in_place(&mut buffer, Sum)?;
+        nccl::Result::<_>::Ok((comm.completion()?, buffer))
+    });
+    let (completion, buffer) = worker.join().expect("the worker does not panic")?;
+    completion.wait()?;
+    rig.assert_holds(&buffer, &rig.sums(33))
+}
+
+/// All the calls are alike, so the ranks match whichever thread goes first.
+fn threads_call_one_communicator_at_once(rig: &Rig) -> Result {
+    let (comm, src) = (&rig.comm, rig.terms(33)?);
+    let mut outputs = (0..4)
+        .map(|_| rig.untouched(33))
+        .collect::<Result<Vec<_>>>()?;
+    let calls = if rig.peers.is_emulated() { 50 } else { 3 };
+    thread::scope(|scope| {
+        for dst in &mut outputs {
+            scope.spawn(|| {
+                for _ in 0..calls {
+                    comm.all_reduce(&src, dst, Sum).expect("the call launches");
+                    comm.status().expect("the communicator is healthy");
+                }
+                comm.synchronize().expect("the calls finish");
+            });
+        }
+    });
+    outputs
+        .iter()
+        .try_for_each(|dst| rig.assert_holds(dst, &rig.sums(33)))
+}
+
+fn one_thread_drives_every_rank(rig: &Rig) -> Result {
+    /// A rank's handle, its terms, and room for its neighbour's and for the sums.
+    type Seat = (Comm, [CudaSlice<i32>; 3]);
+    static SEATS: Mutex<Vec<Seat>> = Mutex::new(Vec::new());
+
+    let buffers = [rig.terms(33)?, rig.untouched(33)?, rig.untouched(33)?];
+    SEATS.lock()?.push((rig.comm.on(&rig.stream), buffers));
+    rig.quietly(|| {
+        if rig.rank() != 0 {
+            return Ok(());
+        }
+        let (mut seats, size) = (SEATS.lock()?, rig.size());
+        nccl::group(|g| {
+            seats
+                .iter_mut()
+                .try_for_each(|(comm, [src, passed, sums])| {
+                    let (next, previous) =
+                        ((comm.rank() + 1) % size, (comm.rank() + size - 1) % size);
+                    g.add(comm, SendRecv::new(&*src, passed, next, previous))?;
+                    g.add(comm, AllReduce::new(&*src, sums, Sum))
+                })
+        })?;
+        Ok(seats.iter().try_for_each(|(comm, _)| comm.synchronize())?)
+    })?;
+
+    let own = |(comm, _): &mut Seat| comm.rank() == rig.rank();
+    let seat = SEATS.lock()?.extract_if(.., own).next();
+    let (_, [_, passed, sums]) = seat.ok_or("this rank's seat is gone")?;
+    rig.assert_holds(&passed, &terms_of(rig.neighbours().1, 33))?;
+    rig.assert_holds(&sums, &rig.sums(33))
+}
+
+fn all_devices_gives_a_rank_for_each(_: &Rank) -> Result {
+    let comms = builder().all_devices()?;
+    assert_eq!(comms.len(), CudaContext::device_count()? as usize);
+    let mut buffers = Vec::new();
+    for (rank, comm) in comms.iter().enumerate() {
+        assert_eq!((comm.rank(), comm.size()), (rank, comms.len()));
+        assert_eq!(comm.stream().context().ordinal(), rank);
+        buffers.push(comm.stream().clone_htod(&[1 << rank; 5])?);
+    }
+    nccl::group(|g| {
+        let mut seats = comms.iter().zip(&mut buffers);
+        seats.try_for_each(|(comm, buffer)| g.add(comm, AllReduce::in_place(buffer, Sum)))
+    })?;
+    for (comm, buffer) in comms.iter().zip(&buffers) {
+        comm.synchronize()?;
+        assert_same(
+            &comm.stream().clone_dtoh(buffer)?,
+            &[(1 << comms.len()) - 1; 5],
+        );
+    }
+    Ok(())
+}
