@@ -34,10 +34,12 @@
 
 mod comm;
 mod ffi;
+mod fusion;
 pub mod launch;
 mod memory;
 mod operations;
 mod recovery;
+mod replay;
 mod submission;
 mod values;
 
@@ -50,11 +52,13 @@ pub use comm::{
 };
 pub use ffi::cuda::device_count;
 pub use ffi::nccl::version;
+pub use fusion::Bucket;
 pub use memory::{CommBuffer, MemoryKind};
 pub use operations::{
     AllGather, AllGatherUneven, AllReduce, AllToAll, AllToAllUneven, Barrier, Broadcast, Gather,
     Operation, RecvFrom, Reduce, ReduceScatter, ReduceScatterUneven, Scatter, SendRecv, SendTo,
 };
+pub use replay::{Graph, GraphBuffers, Recorder};
 pub use submission::wait::Completion;
 pub use values::buffer::{Buffer, BufferMut, Source, Target};
 pub use values::element::{DataType, Element};

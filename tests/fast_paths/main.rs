@@ -1,5 +1,18 @@
-//! Registered memory, replay and fusion.
+//! Registered memory, replay, fusion, and a call that allocates nothing.
+
+mod allocations;
+mod fixture;
+mod fusion;
+mod memory;
+mod one_sided;
+mod replay;
 
 fn main() -> std::process::ExitCode {
-    nccl_harness::Suite::new().run()
+    let mut suite = nccl_harness::Suite::new();
+    allocations::register(&mut suite);
+    memory::register(&mut suite);
+    replay::register(&mut suite);
+    fusion::register(&mut suite);
+    one_sided::register(&mut suite);
+    suite.run()
 }

@@ -13,7 +13,8 @@ mod split;
 use std::fmt;
 use std::panic::Location;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
@@ -23,6 +24,7 @@ pub use builder::CommBuilder;
 pub use config::{CtaPolicy, GraphUsage, HostCftMode, NvlsHostMode};
 pub use group::{Group, group};
 
+use crate::ffi::packer::Packer;
 use crate::operations::{Call, Enqueue, Operation};
 use crate::submission::lane::Lane;
 use crate::submission::launch::Entry;
@@ -56,6 +58,9 @@ pub struct Comm {
 pub(crate) struct Owner {
     pub home: Lane,
     pub builder: CommBuilder,
+    /// How many graphs of collectives were recorded, which every rank counts alike.
+    pub graphs: AtomicUsize,
+    pub packer: Mutex<Option<Packer>>,
     closed: bool,
 }
 
@@ -115,6 +120,8 @@ impl Comm {
             owner: Arc::new(Owner {
                 home: lane.clone(),
                 builder,
+                graphs: AtomicUsize::new(0),
+                packer: Mutex::new(None),
                 closed: false,
             }),
             lane,

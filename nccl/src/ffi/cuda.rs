@@ -102,9 +102,13 @@ impl<'a> StreamRef<'a> {
     /// Makes this stream's later work wait for what `earlier` holds now.
     pub(crate) fn follow(self, earlier: StreamRef<'_>, through: &Event) -> DriverResult<()> {
         through.record(earlier)?;
+        self.wait(through)
+    }
+
+    pub(crate) fn wait(self, event: &Event) -> DriverResult<()> {
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: both handles are alive.
-        unsafe { result::stream::wait_event(self.0, through.0, flags) }
+        unsafe { result::stream::wait_event(self.0, event.0, flags) }
     }
 }
 

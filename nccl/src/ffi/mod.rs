@@ -2,4 +2,6 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod cuda;
+pub(crate) mod graph;
 pub(crate) mod nccl;
+pub(crate) mod packer;

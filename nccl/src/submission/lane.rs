@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
+use super::recording::Recording;
 use super::shared::Shared;
 use crate::ffi::cuda::StreamRef;
 use crate::values::error::{Error, Result};
@@ -17,6 +18,8 @@ pub(crate) struct Lane {
     /// The stream that the communicator was made with, which it keeps alive.
     pub is_home: bool,
     pub may_capture: bool,
+    /// The graph that calls go into.
+    pub recording: Option<Arc<Recording>>,
 }
 
 impl Lane {
@@ -27,6 +30,7 @@ impl Lane {
             foreign: None,
             is_home: true,
             may_capture: false,
+            recording: None,
         }
     }
 
@@ -34,6 +38,7 @@ impl Lane {
         Arc::ptr_eq(&self.shared, &other.shared)
             && Arc::ptr_eq(&self.stream, &other.stream)
             && (self.foreign, self.may_capture) == (other.foreign, other.may_capture)
+            && self.recording.is_some() == other.recording.is_some()
     }
 
     /// The stream that the user sees the calls on.
@@ -49,12 +54,24 @@ impl Lane {
             .usable(operation)
             .inspect_err(|_| self.shared.abort_if_dead())?;
         let capturing = self.is_capturing(operation)?;
-        if capturing && !self.may_capture {
-            return Err(Error::Capturing {
-                origin: self.shared.origin(operation),
-            });
+        if capturing || self.recording.is_some() {
+            self.admit_to_capture(operation, capturing)?;
         }
         Ok(capturing)
+    }
+
+    #[cold]
+    fn admit_to_capture(&self, operation: &'static str, capturing: bool) -> Result<()> {
+        let origin = self.shared.origin(operation);
+        match &self.recording {
+            None if self.may_capture => Ok(()),
+            None => Err(Error::Capturing { origin }),
+            Some(recording) if capturing && self.visible() == recording.stream.get() => Ok(()),
+            Some(_) => Err(origin.invalid(
+                "a recorder takes calls only on its own stream, and only inside `Graph::record`. \
+                 Use the communicator itself",
+            )),
+        }
     }
 
     /// As [`admit`](Self::admit), for a call that makes the host wait and so cannot be captured.

@@ -10,6 +10,7 @@ pub(crate) mod launch;
 pub(crate) mod notice;
 pub(crate) mod ordering;
 mod progress;
+pub(crate) mod recording;
 pub(crate) mod regions;
 pub(crate) mod shared;
 pub(crate) mod teardown;
@@ -30,15 +31,19 @@ use launch::Entry;
 /// Launches `entries` as one group. `Ok` means that their kernels are in their streams.
 #[inline]
 pub(crate) fn submit(entries: &mut [Entry<'_, '_>]) -> Result<()> {
-    let (mut checked, mut to_self) = (false, false);
+    let (mut checked, mut to_self, mut captured) = (false, false, false);
     for entry in entries.iter_mut() {
         let (shared, signature) = (&entry.lane.shared, &entry.call.signature);
         entry.capturing = entry.lane.admit(signature.name)?;
+        captured |= entry.capturing;
         checked |= shared.settings.check;
         to_self |= [signature.sends(), signature.receives()]
             .iter()
             .flatten()
             .any(|&(peer, _)| peer == shared.rank);
+    }
+    if captured {
+        recording::adopt(entries)?;
     }
     if to_self {
         pair_messages_to_self(entries)?;
@@ -51,6 +56,7 @@ pub(crate) fn submit(entries: &mut [Entry<'_, '_>]) -> Result<()> {
             .push(entry.call.signature, entry.location);
     }
     if checked {
+        recording::compare(entries)?;
         agreement::compare_entries(entries)?;
     }
     launch::launch(entries)

@@ -1,24 +1,29 @@
 //! Ordering a launch with the other uses of its buffers and its stream.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 use once_cell::sync::OnceCell;
 
 use super::lane::Lane;
+use super::lock;
 use crate::ffi::cuda::{DriverResult, Event, PrivateStream, StreamRef};
 use crate::values::buffer::{Memory, Operand};
+use crate::values::error::Result;
 
-/// What a communicator needs to tie two streams together. Used only under its lock.
+/// What a communicator needs to tie two streams together.
 #[derive(Default)]
 pub(super) struct Fences {
-    event: OnceCell<Event>,
+    event: OnceCell<Mutex<Event>>,
     private: OnceCell<PrivateStream>,
 }
 
 impl Fences {
     pub(super) fn order(&self, earlier: StreamRef<'_>, later: StreamRef<'_>) -> DriverResult<()> {
-        later.follow(earlier, self.event.get_or_try_init(Event::new)?)
+        let event = self
+            .event
+            .get_or_try_init(|| Event::new().map(Mutex::new))?;
+        later.follow(earlier, &lock(event))
     }
 
     /// The stream to hand to NCCL. The per-thread handle will not do: a nonblocking communicator
@@ -118,6 +123,26 @@ impl<'h> Hold<'h> {
         drop(self.guard);
         stream.context().check_err()
     }
+}
+
+/// Holds more buffers than a call has room for, while `work` launches on their addresses. The lane
+/// has been admitted.
+pub(crate) fn holding(
+    lane: &Lane,
+    operation: &'static str,
+    operands: &mut [Operand<'_>],
+    work: impl FnOnce(&[u64]) -> Result<()>,
+) -> Result<()> {
+    let failed = |error| lane.shared.origin(operation).cuda(error);
+    let mut homes = vec![None; operands.len()];
+    let mut holds = Vec::with_capacity(operands.len());
+    for (operand, home) in operands.iter_mut().zip(&mut homes) {
+        holds.push(Hold::acquire(operand, home, lane).map_err(failed)?);
+    }
+    let outcome = work(&holds.iter().map(|hold| hold.address).collect::<Vec<_>>());
+    // After a failure too, since part of the work may be in the stream.
+    let released = holds.into_iter().try_for_each(|hold| hold.release(lane));
+    outcome.and(released.map_err(failed))
 }
 
 /// Where a buffer lies, without counting as a use of it.

@@ -249,8 +249,17 @@ impl Lane {
             );
             return Ok(());
         }
-        let keep = (!self.is_home).then(|| Arc::clone(&self.stream));
-        progress.place(stream, keep, sequence).map(drop)
+        progress.place(stream, self.keepsake(), sequence).map(drop)
+    }
+
+    /// Makes waits cover what was put on the stream since its last call, as part of that call.
+    pub(crate) fn extend_last_call(&self) -> DriverResult<()> {
+        let progress = &self.shared.progress;
+        progress.place(self.visible(), self.keepsake(), 0).map(drop)
+    }
+
+    fn keepsake(&self) -> Option<Arc<CudaStream>> {
+        (!self.is_home).then(|| Arc::clone(&self.stream))
     }
 
     /// Places a marker behind all that the stream holds, and returns its number.

@@ -224,7 +224,7 @@ pub enum Error {
     /// The stream is being captured into a CUDA graph.
     #[error(
         "{origin}: the stream is capturing a CUDA graph, which could outlive the buffers. Make \
-         the call outside the capture, or record it with `Comm::record` or through \
+         the call outside the capture, or record it with `Graph::record` or through \
          `Comm::allow_capture`"
     )]
     #[non_exhaustive]

@@ -37,7 +37,7 @@ impl RawBuffer {
     /// # Safety
     /// For every call that is given this value:
     /// - the memory is aligned for `data_type`, reachable from the communicator's GPU, and stays
-    ///   allocated until the call's stream has finished the operation;
+    ///   allocated until the call's stream has finished the operation, and every replay of it;
     /// - its other uses are ordered with that stream, and it is writable if it is an output;
     /// - it overlaps no other buffer of the call or its group, unless both are only read or NCCL
     ///   defines that overlap as the in-place form.

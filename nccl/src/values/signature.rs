@@ -7,7 +7,7 @@ use super::element::DataType;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Signature {
     pub name: &'static str,
-    /// The count as NCCL takes it, where all ranks share one.
+    /// The count as NCCL takes it, where all ranks share one. For a replay, the graph's number.
     pub count: Option<usize>,
     pub data_type: Option<DataType>,
     pub operator: Option<&'static str>,
@@ -30,6 +30,8 @@ pub(crate) enum Party {
     },
     /// A peer that makes no matching call.
     OneSided(usize),
+    /// Whoever the messages in a graph concern.
+    Unknown,
 }
 
 impl Signature {
@@ -72,12 +74,13 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let elements = self.data_type.map(|data_type| match self.count {
-            Some(count) => format!("{count} x {data_type}"),
-            None => data_type.to_string(),
-        });
+        let elements = match (self.count, self.data_type) {
+            (Some(count), Some(data_type)) => Some(format!("{count} x {data_type}")),
+            (Some(number), None) => Some(format!("graph {number}")),
+            (None, data_type) => data_type.map(|data_type| data_type.to_string()),
+        };
         let party = match self.party {
-            Party::All => None,
+            Party::All | Party::Unknown => None,
             Party::Root(root) => Some(format!("root {root}")),
             Party::To(to) => Some(format!("to {to}")),
             Party::From(from) => Some(format!("from {from}")),

@@ -1,10 +1,38 @@
 //! Host models of the project's kernels. To add one, list it in [`KERNELS`].
 
-#![allow(dead_code, reason = "each model uses only part of a launch")]
-
 use super::heap::Span;
 
-pub static KERNELS: &[Kernel] = &[];
+pub static KERNELS: &[Kernel] = &[Kernel {
+    name: "nccl_rs_pack",
+    parameter_sizes: &[PACK_ROWS * 12, 8, 4],
+    run: pack,
+}];
+
+const PACK_ROWS: usize = 320;
+
+fn pack(launch: &Launch) {
+    let (addresses, ends) = launch.parameters[0].split_at(PACK_ROWS * 8);
+    let rows = addresses.as_chunks().0.iter().zip(ends.as_chunks().0);
+    let (packed, unpacks) = (
+        u64::from_ne_bytes(launch.parameter(1)),
+        launch.parameter(2) != [0; 4],
+    );
+    let reach = launch.grid[0] * launch.block[0] * 64;
+    let mut start = 0;
+    for (&address, &end) in rows.take(launch.grid[1] as usize) {
+        let end = u32::from_ne_bytes(end);
+        let len = (end - start).min(reach) as usize;
+        let own = launch.memory(u64::from_ne_bytes(address), len);
+        let packed = launch.memory(packed + u64::from(start), len);
+        let (from, to) = if unpacks {
+            (packed, own)
+        } else {
+            (own, packed)
+        };
+        to.write(&from.read());
+        start = end.next_multiple_of(16);
+    }
+}
 
 pub struct Kernel {
     pub name: &'static str,

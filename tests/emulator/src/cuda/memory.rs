@@ -58,7 +58,6 @@ pub extern "C" fn cuMemFreeHost(address: u64) -> Status {
 pub extern "C" fn cuMemAllocAsync(out: Ptr<u64>, len: usize, stream: Handle) -> Status {
     answer(out, || {
         let stream = resolve(stream)?;
-        capture::forbid_on(&stream, Status::NOT_SUPPORTED)?;
         if len == 0 {
             Ok(0)
         } else {
@@ -70,7 +69,10 @@ pub extern "C" fn cuMemAllocAsync(out: Ptr<u64>, len: usize, stream: Handle) -> 
 pub extern "C" fn cuMemFreeAsync(address: u64, stream: Handle) -> Status {
     call(|| {
         let stream = resolve(stream)?;
-        capture::forbid_on(&stream, Status::INVALID_VALUE)?;
+        if capture::position(&stream)?.is_some() {
+            // A graph's allocation has the same address in every launch, so here it is kept.
+            return Ok(());
+        }
         stream.run(move || heap::free(address, Origin::Driver))
     })
 }

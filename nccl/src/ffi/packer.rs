@@ -1,0 +1,141 @@
+//! The pack kernel and the scratch memory that it fills.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudarc::driver::{CudaContext, result, sys};
+
+use super::cuda::{self, DriverResult, Event, PrivateStream, StreamRef, beside_captures};
+
+/// Of each packed buffer, so that the kernel can move whole vectors.
+pub(crate) const ALIGNMENT: usize = 16;
+
+pub(crate) const SCRATCH_BYTES: usize = 16 << 20;
+
+// As in pack.cu.
+const TABLE_ROWS: usize = 320;
+const THREADS: u32 = 256;
+const TILE: usize = 16 << 10;
+
+#[repr(C)]
+struct Table {
+    address: [u64; TABLE_ROWS],
+    end: [u32; TABLE_ROWS],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Pack = 0,
+    Unpack = 1,
+}
+
+pub(crate) struct Packer {
+    /// A `CUfunction`, as a number that can cross threads.
+    kernel: usize,
+    scratch: u64,
+    last_use: Event,
+    context: Arc<CudaContext>,
+}
+
+impl Packer {
+    /// `context` is current.
+    pub(crate) fn new(context: &Arc<CudaContext>, stream: StreamRef<'_>) -> DriverResult<Self> {
+        let (kernel, last_use) = (beside_captures(|| load_kernel(context))?, Event::new()?);
+        // SAFETY: only the kernel and NCCL read the memory, to which any bits are numbers.
+        let scratch = unsafe { result::malloc_async(stream.raw(), SCRATCH_BYTES) }?;
+        let packer = Self {
+            kernel,
+            scratch,
+            last_use,
+            context: Arc::clone(context),
+        };
+        packer.release(stream).map(|()| packer)
+    }
+
+    pub(crate) fn scratch(&self) -> u64 {
+        self.scratch
+    }
+
+    /// Makes `stream` wait until the scratch memory is free.
+    pub(crate) fn acquire(&self, stream: StreamRef<'_>) -> DriverResult<()> {
+        stream.wait(&self.last_use)
+    }
+
+    pub(crate) fn release(&self, stream: StreamRef<'_>) -> DriverResult<()> {
+        self.last_use.record(stream)
+    }
+
+    /// # Safety
+    /// The buffers have these addresses and sizes and are the stream's to write, and so is the
+    /// scratch memory. None is empty, and together they fit it when aligned.
+    pub(crate) unsafe fn copy(
+        &self,
+        direction: Direction,
+        addresses: &[u64],
+        sizes: &[usize],
+        stream: StreamRef<'_>,
+    ) -> DriverResult<()> {
+        let (mut packed, mut direction) = (self.scratch, direction as u32);
+        for (addresses, sizes) in addresses.chunks(TABLE_ROWS).zip(sizes.chunks(TABLE_ROWS)) {
+            let mut table = Table {
+                address: [0; TABLE_ROWS],
+                end: [0; TABLE_ROWS],
+            };
+            table.address[..addresses.len()].copy_from_slice(addresses);
+            let (mut next, mut largest) = (0, 0);
+            for (end, &size) in table.end.iter_mut().zip(sizes) {
+                *end = (next + size) as u32;
+                (next, largest) = ((next + size).next_multiple_of(ALIGNMENT), size.max(largest));
+            }
+            let grid = (largest.div_ceil(TILE) as u32, sizes.len() as u32, 1);
+            let mut parameters = [
+                (&raw mut table).cast(),
+                (&raw mut packed).cast(),
+                (&raw mut direction).cast(),
+            ];
+            // SAFETY: these are the kernel's parameters. It touches only the buffers, and the
+            // scratch memory that they fit.
+            unsafe {
+                result::launch_kernel(
+                    self.kernel as sys::CUfunction,
+                    grid,
+                    (THREADS, 1, 1),
+                    0,
+                    stream.raw(),
+                    &mut parameters,
+                )
+            }?;
+            packed += next as u64;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Packer {
+    fn drop(&mut self) {
+        // In the order of a stream, since `cuMemFree` would wait for any stuck kernel on the GPU.
+        let _ = cuda::bind(&self.context).and_then(|()| {
+            let stream = PrivateStream::new()?;
+            self.acquire(stream.get())?;
+            // SAFETY: this value owns the allocation, and the stream follows its last use.
+            unsafe { result::free_async(self.scratch, stream.get().raw()) }
+        });
+    }
+}
+
+/// Once for each GPU and for good, since loading and unloading wait for the whole device.
+fn load_kernel(context: &Arc<CudaContext>) -> DriverResult<usize> {
+    static LOADED: Mutex<BTreeMap<usize, (usize, Arc<CudaContext>)>> = Mutex::new(BTreeMap::new());
+    const PTX: &str = concat!(include_str!("pack.ptx"), "\0");
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(&(kernel, _)) = loaded.get(&context.ordinal()) {
+        return Ok(kernel);
+    }
+    // SAFETY: the image is PTX that ends with a NUL, and the module is never unloaded.
+    let kernel = unsafe {
+        let module = result::module::load_data(PTX.as_ptr().cast())?;
+        result::module::get_function(module, c"nccl_rs_pack".into())? as usize
+    };
+    loaded.insert(context.ordinal(), (kernel, Arc::clone(context)));
+    Ok(kernel)
+}

@@ -1,0 +1,108 @@
+//! Many tensors in one allocation.
+
+use std::ops::Range;
+
+use cudarc::driver::{CudaView, CudaViewMut};
+
+use crate::ffi::packer::ALIGNMENT;
+use crate::values::buffer::{Buffer, BufferMut, Operand, Readable, Writable};
+use crate::values::element::Element;
+use crate::values::error::Result;
+use crate::{Comm, CommBuffer, MemoryKind};
+
+/// One flat buffer that lends a view for each of several tensors, so that one call covers them all
+/// with no copy. See [`Comm::alloc_bucket`].
+///
+/// Each tensor starts at a multiple of 16 bytes. Operations see the whole buffer, padding included.
+#[derive(Debug)]
+pub struct Bucket<T> {
+    flat: CommBuffer<T>,
+    /// Disjoint and in order.
+    tensors: Vec<Range<usize>>,
+}
+
+impl Comm {
+    /// As [`alloc`](Self::alloc), with room for one tensor of each of `lens` elements.
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Comm) -> nccl::Result<()> {
+    /// let mut gradients = comm.alloc_bucket::<f32>(&[784 * 128, 128], nccl::MemoryKind::Registered)?;
+    /// for mut tensor in gradients.tensors_mut() {
+    ///     comm.stream().memset_zeros(&mut tensor)?;
+    /// }
+    /// comm.all_reduce_in_place(&mut gradients, nccl::ReduceOp::Avg)
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc).
+    #[track_caller]
+    pub fn alloc_bucket<T: Element>(&self, lens: &[usize], kind: MemoryKind) -> Result<Bucket<T>> {
+        let rules = self.lane.shared.rules().of("alloc_bucket");
+        let (mut tensors, mut end) = (Vec::with_capacity(lens.len()), 0_usize);
+        for &len in lens {
+            let start = end.next_multiple_of(ALIGNMENT / size_of::<T>());
+            end = rules.fits(start as u128 + len as u128, T::DATA_TYPE)?;
+            tensors.push(start..end);
+        }
+        let flat = self.alloc(end, kind)?;
+        Ok(Bucket { flat, tensors })
+    }
+}
+
+impl<T> Bucket<T> {
+    /// Each tensor's elements in the whole buffer.
+    pub fn ranges(&self) -> &[Range<usize>] {
+        &self.tensors
+    }
+
+    /// As [`CommBuffer::kind`].
+    pub fn kind(&self) -> MemoryKind {
+        self.flat.kind()
+    }
+
+    /// The whole buffer, to read.
+    pub fn as_view(&self) -> CudaView<'_, T> {
+        self.flat.as_view()
+    }
+
+    /// The whole buffer, to write.
+    pub fn as_view_mut(&mut self) -> CudaViewMut<'_, T> {
+        self.flat.as_view_mut()
+    }
+
+    /// A view of each tensor, to read.
+    pub fn tensors(&self) -> Vec<CudaView<'_, T>> {
+        let flat = self.as_view();
+        self.tensors
+            .iter()
+            .map(|range| flat.slice(range.clone()))
+            .collect()
+    }
+
+    /// A view of each tensor, to write.
+    pub fn tensors_mut<'a>(&'a mut self) -> Vec<CudaViewMut<'a, T>> {
+        let mut flat = self.flat.as_view_mut();
+        let view = |range: &Range<usize>| {
+            let tensor = flat.slice_mut(range.clone());
+            // SAFETY: the view holds only copies of `flat`'s references, which live for `'a`, and
+            // the ranges are disjoint.
+            unsafe { std::mem::transmute::<CudaViewMut<'_, T>, CudaViewMut<'a, T>>(tensor) }
+        };
+        self.tensors.iter().map(view).collect()
+    }
+}
+
+impl<T: Element> Buffer<T> for Bucket<T> {}
+impl<T: Element> Readable<T> for Bucket<T> {
+    fn input(&self) -> Operand<'_> {
+        self.flat.input()
+    }
+}
+
+impl<T: Element> BufferMut<T> for Bucket<T> {}
+impl<T: Element> Writable<T> for Bucket<T> {
+    fn output(&mut self) -> Operand<'_> {
+        self.flat.output()
+    }
+}

@@ -1,0 +1,72 @@
+//! Which buffers are packed, and where. It depends only on their sizes, so all ranks agree.
+
+use std::ops::Range;
+
+use crate::ffi::packer::{ALIGNMENT, SCRATCH_BYTES};
+
+/// Above this, copying a buffer twice takes longer than NCCL takes over one more call in a group.
+const LARGEST_PACKED: usize = 128 << 10;
+
+/// Below this, launching the two kernels takes longer than the calls that they save.
+const FEWEST_PACKED: usize = 16;
+
+/// Some buffers that share the scratch memory.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Round {
+    /// Counted among the packed buffers.
+    pub buffers: Range<usize>,
+    pub bytes: usize,
+}
+
+pub(super) fn is_small(bytes: usize) -> bool {
+    bytes <= LARGEST_PACKED
+}
+
+/// Packs small buffers of these sizes in order, leaving out a last few that are not worth a round.
+pub(super) fn rounds(sizes: &[usize]) -> Vec<Round> {
+    let mut rounds: Vec<Round> = Vec::new();
+    for (index, &size) in sizes.iter().enumerate() {
+        let end_in = |round: &Round| round.bytes.next_multiple_of(ALIGNMENT) + size;
+        match rounds.last_mut() {
+            Some(round) if end_in(round) <= SCRATCH_BYTES => {
+                (round.bytes, round.buffers.end) = (end_in(round), index + 1);
+            }
+            _ => rounds.push(Round {
+                buffers: index..index + 1,
+                bytes: size,
+            }),
+        }
+    }
+    rounds.pop_if(|round| round.buffers.len() < FEWEST_PACKED);
+    rounds
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(7),
+            failure_persistence: None,
+            ..ProptestConfig::with_cases(64)
+        })]
+
+        #[test]
+        fn rounds_fit_and_cover_all_but_a_few(sizes in prop::collection::vec(1..=LARGEST_PACKED, 0..1000)) {
+            let mut covered = 0;
+            for Round { buffers, bytes } in rounds(&sizes) {
+                prop_assert_eq!(buffers.start, covered);
+                prop_assert!(buffers.len() >= FEWEST_PACKED && bytes <= SCRATCH_BYTES);
+                let (last, others) = sizes[buffers.clone()].split_last().unwrap();
+                let padded: usize = others.iter().map(|size| size.next_multiple_of(ALIGNMENT)).sum();
+                prop_assert_eq!(bytes, padded + last);
+                covered = buffers.end;
+            }
+            prop_assert!(sizes.len() - covered < FEWEST_PACKED);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! A call makes no heap allocation.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use nccl::ReduceOp;
+use nccl_harness::Suite;
+
+use crate::fixture::{self, together};
+
+thread_local!(static COUNT: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: the system's allocator does all the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        COUNT.set(COUNT.get() + usize::from(!nccl_emulator::inside_call()));
+        // SAFETY: the contract is the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the contract is the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+fn allocations_in(work: impl FnOnce() -> nccl::Result<()>) -> nccl::Result<usize> {
+    let before = COUNT.get();
+    work()?;
+    Ok(COUNT.get() - before)
+}
+
+pub fn register(suite: &mut Suite) {
+    suite
+        .case("allocations::a_call_makes_none", |rank| {
+            let comm = fixture::comm(rank)?;
+            let (mut x, mut y) = (
+                comm.stream().alloc_zeros::<f32>(4)?,
+                comm.stream().alloc_zeros(4)?,
+            );
+            // More than the history holds, with waits that keep the emulator's queue as short as a driver's.
+            let mut counts = [0; 10];
+            for count in &mut counts {
+                *count = together(rank, &comm, || {
+                    allocations_in(|| {
+                        (0..100).try_for_each(|_| {
+                            comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+                            comm.all_reduce(&x, &mut y, ReduceOp::Max)?;
+                            comm.broadcast(&mut y, 0)
+                        })
+                    })
+                })?;
+            }
+            // cudarc looks up each driver function when it is first used.
+assert_eq!(counts[1..], [0; 9]);
+            assert!(
+                allocations_in(|| comm.completion().map(drop))? > 0,
+                "the counter is blind"
+            );
+            Ok(())
+        })
+        .on("p1,t2");
+}

@@ -1,0 +1,214 @@
+//! Fused calls and buckets.
+
+use std::fmt::Debug;
+use std::ops::Range;
+
+use half::bf16;
+use nccl::cudarc::driver::CudaSlice;
+use nccl::{Comm, DataType, Element, Graph, RawBuffer, ReduceOp};
+use nccl_harness::{Rank, Result, Suite};
+use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
+
+use crate::fixture::{self, assert_refused, download, together};
+use crate::memory::KINDS;
+
+const GUARD: u8 = 99;
+
+pub fn register(suite: &mut Suite) {
+    suite.case("fusion::any_length_and_alignment", any_shape);
+    suite
+        .case("fusion::more_than_the_scratch_memory_holds", many_rounds)
+        .on("p2,t2");
+    suite
+        .case(
+            "fusion::two_streams_take_turns_with_the_scratch_memory",
+            two_streams,
+        )
+        .on("p2,t2");
+    suite
+        .case("fusion::one_bad_buffer_launches_nothing", bad_input)
+        .on("p1,p2,t2");
+    suite.case("fusion::can_be_recorded", recorded).on("p2,t2");
+    suite
+        .case("fusion::a_bucket_lends_its_tensors", bucket)
+        .on("p2,t2");
+}
+
+fn any_shape(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    let len = prop_oneof![1 => Just(0_usize), 20 => 1..40_usize, 6 => 1..20_000_usize, 1 => Just(140_001)];
+    let mut runner = TestRunner::deterministic();
+    for count in [0, 1, 15, 40, 400] {
+        let shapes = prop::collection::vec((0..16_usize, len.clone()), count);
+        let shapes = shapes
+            .new_tree(&mut runner)
+            .map_err(|why| why.to_string())?
+            .current();
+        check(rank, &comm, &shapes, |value| value)?;
+        if count == 40 {
+            check(rank, &comm, &shapes, bf16::from)?;
+            check(rank, &comm, &shapes, f32::from)?;
+            check(rank, &comm, &shapes, f64::from)?;
+        }
+    }
+    Ok(())
+}
+
+fn many_rounds(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    // One full round and a second, then a full round with too few left for another.
+    check(rank, &comm, &[(1, 8191); 300], f64::from)?;
+    check(rank, &comm, &[(1, 8191); 260], f64::from)
+}
+
+/// Fuses views at `(offset, len)` of separate buffers, which have guards on both sides.
+fn check<T: Element + PartialEq + Debug>(
+    rank: &Rank,
+    comm: &Comm,
+    shapes: &[(usize, usize)],
+    make: fn(u8) -> T,
+) -> Result {
+    let inside =
+        |index: usize| -> Range<usize> { shapes[index].0..shapes[index].0 + shapes[index].1 };
+    let contents = |index: usize, value: &dyn Fn(usize) -> usize| -> Vec<T> {
+        let range = inside(index);
+        let element = |i| {
+            if range.contains(&i) {
+                value((i + index) % 13) as u8
+            } else {
+                GUARD
+            }
+        };
+        (0..range.end + 16).map(|i| make(element(i))).collect()
+    };
+    let (me, size) = (comm.rank(), comm.size());
+    for broadcasts in [false, true] {
+        let upload = |index| {
+            comm.stream()
+                .clone_htod(&contents(index, &|base| base + me))
+        };
+        let mut buffers = (0..shapes.len())
+            .map(upload)
+            .collect::<std::result::Result<Vec<_>, _>>()?;
+        let views = buffers
+            .iter_mut()
+            .enumerate()
+            .map(|(index, buffer)| buffer.slice_mut(inside(index)));
+        together(rank, comm, || {
+            if broadcasts {
+                comm.broadcast_fused(views, size - 1)
+            } else {
+                comm.all_reduce_fused(views, ReduceOp::Sum)
+            }
+        })?;
+        let result = |base| {
+            if broadcasts {
+                base + size - 1
+            } else {
+                base * size + size * (size - 1) / 2
+            }
+        };
+        for (index, buffer) in buffers.iter().enumerate() {
+            let (actual, expected) = (download(comm, buffer)?, contents(index, &result));
+            let wrong = actual
+                .iter()
+                .zip(&expected)
+                .position(|(actual, expected)| actual != expected);
+            assert_eq!(
+                wrong,
+                None,
+                "{} buffer {index} of {}, at {:?}; broadcast: {broadcasts}",
+                T::DATA_TYPE,
+                shapes.len(),
+                inside(index)
+            );
+        }
+    }
+    Ok(())
+}
+
+fn filled(comm: &Comm, value: u32) -> Result<Vec<CudaSlice<u32>>> {
+    (0..32)
+        .map(|_| Ok(comm.stream().clone_htod(&[value; 5])?))
+        .collect()
+}
+
+fn assert_filled(comm: &Comm, buffers: &[CudaSlice<u32>], value: u32) -> Result {
+    for buffer in buffers {
+        assert_eq!(download(comm, buffer)?, [value; 5]);
+    }
+    Ok(())
+}
+
+fn two_streams(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    let side = comm.on(&comm.stream().context().new_stream()?);
+    let (mut ones, mut sevens) = (filled(&comm, 1)?, filled(&comm, 7)?);
+    together(rank, &comm, || {
+        (0..5).try_for_each(|_| {
+            comm.all_reduce_fused(&mut ones, ReduceOp::Sum)?;
+            side.all_reduce_fused(&mut sevens, ReduceOp::Sum)
+        })
+    })?;
+    assert_filled(&comm, &ones, 32)?;
+    assert_filled(&comm, &sevens, 7 * 32)
+}
+
+fn bad_input(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    let mut buffers = filled(&comm, comm.rank() as u32)?;
+    assert_refused(
+        comm.broadcast_fused(&mut buffers, 9),
+        "broadcast_fused on rank",
+    );
+    // SAFETY: the call is refused, so the addresses are never used.
+    let mut mixed = unsafe {
+        [
+            RawBuffer::new(256, 4, DataType::F32),
+            RawBuffer::new(512, 4, DataType::I32),
+        ]
+    };
+    assert_refused(
+        comm.all_reduce_fused(&mut mixed, ReduceOp::Sum),
+        "is of type i32",
+    );
+    together(rank, &comm, || comm.broadcast_fused(&mut buffers, 0))?;
+    assert_filled(&comm, &buffers, 0)
+}
+
+fn recorded(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    let mut graph = Graph::new(&comm, filled(&comm, 3)?);
+    together(rank, &comm, || {
+        graph.record(|recorder, views| recorder.all_reduce_fused(views, ReduceOp::Sum))
+    })?;
+    together(rank, &comm, || graph.replay())?;
+    assert_filled(&comm, graph.buffers(), 6)
+}
+
+fn bucket(rank: &mut Rank) -> Result {
+    const LENS: [usize; 4] = [3, 0, 1000, 1];
+    let comm = fixture::comm(rank)?;
+    assert_refused(
+        comm.alloc_bucket::<u8>(&[usize::MAX / 2, 1], KINDS[0]),
+        "overflow",
+    );
+    for kind in KINDS {
+        rank.barrier();
+        let mut bucket = comm.alloc_bucket::<f32>(&LENS, kind)?;
+        assert_eq!(bucket.ranges(), [0..3, 4..4, 4..1004, 1004..1005]);
+        for mut tensor in bucket.tensors_mut() {
+            comm.stream()
+                .memcpy_htod(&vec![tensor.len() as f32; tensor.len()], &mut tensor)?;
+        }
+        together(rank, &comm, || {
+            comm.all_reduce_in_place(&mut bucket, ReduceOp::Sum)
+        })?;
+        for (tensor, len) in bucket.tensors().iter().zip(LENS) {
+            assert_eq!(download(&comm, tensor)?, vec![2.0 * len as f32; len]);
+        }
+    }
+    Ok(())
+}

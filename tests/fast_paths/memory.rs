@@ -1,0 +1,164 @@
+//! Buffers that the communicator allocates.
+
+use nccl::{Comm, Error, MemoryKind, ReduceOp, Version};
+use nccl_harness::{Mode, Rank, Result, Suite};
+
+use crate::fixture::{self, assert_refused, download, together, triangle};
+
+pub const KINDS: [MemoryKind; 3] = [
+    MemoryKind::Plain,
+    MemoryKind::Registered,
+    MemoryKind::Window,
+];
+
+pub fn register(suite: &mut Suite) {
+    suite.case("memory::every_kind_gives_right_results", every_kind);
+    suite.case("memory::bad_sizes_are_refused", bad_sizes);
+    suite.case("memory::a_drop_waits_for_the_work", drop_after_launch);
+    suite
+        .case("memory::checking_mode_compares_kind_and_offset", checking)
+        .on("t2");
+    suite
+        .case(
+            "memory::a_buffer_outlives_its_handle_and_an_abort",
+            lifetimes,
+        )
+        .on("p2,t2");
+    for version in ["2.15.5", "2.21.5"] {
+        suite
+            .case(
+                format!("memory::falls_back_to_plain_on_{version}"),
+                every_kind,
+            )
+            .on("t2")
+            .env("NCCL_EMULATOR_VERSION", version)
+            .emulator_only();
+    }
+    suite
+        .case("memory::works_without_blocking", every_kind)
+        .on("t2")
+        .env("NCCL_COMM_BLOCKING", 0);
+}
+
+fn every_kind(rank: &mut Rank) -> Result {
+    const LEN: usize = 100_003;
+    let (comm, version) = (fixture::comm(rank)?, nccl::version()?);
+    for kind in KINDS {
+        rank.barrier();
+        let (mut src, mut dst) = (
+            comm.alloc::<f32>(LEN, kind)?,
+            comm.alloc::<f32>(LEN + 8, kind)?,
+        );
+        let is_too_old = match kind {
+            MemoryKind::Registered => version < Version::new(2, 19, 1),
+            _ => version < Version::new(2, 27, 3),
+        };
+        if is_too_old {
+            assert_eq!(src.kind(), MemoryKind::Plain);
+        } else if rank.mode() == Mode::Threads {
+            assert_eq!(src.kind(), kind);
+        }
+        let own: Vec<_> = (0..LEN)
+            .map(|i| (i % 1000 * (comm.rank() + 1)) as f32)
+            .collect();
+        comm.stream().memcpy_htod(&own, &mut src.as_view_mut())?;
+        together(rank, &comm, || {
+            comm.all_reduce(
+                &src,
+                &mut dst.as_view_mut().slice_mut(4..LEN + 4),
+                ReduceOp::Sum,
+            )
+        })?;
+        let sums = (0..LEN).map(|i| (i % 1000 * triangle(&comm)) as f32);
+        let expected: Vec<_> = [0.0; 4].into_iter().chain(sums).chain([0.0; 4]).collect();
+        assert!(download(&comm, &dst.as_view())? == expected, "{dst:?}");
+    }
+    Ok(())
+}
+
+fn bad_sizes(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    for kind in KINDS {
+        rank.barrier();
+        assert!(matches!(
+            comm.alloc::<f64>(usize::MAX / 4, kind),
+            Err(Error::Overflow { .. })
+        ));
+        assert!(comm.alloc::<f32>(0, kind)?.is_empty());
+        assert!(comm.alloc::<u8>(1 << 42, kind).is_err(), "no GPU has 4 TiB");
+    }
+    if comm.size() > 1 {
+        rank.barrier();
+        let uneven = comm.alloc::<f32>(1024 + comm.rank(), MemoryKind::Window);
+        assert_refused(uneven, "rank 1: alloc(1025 x f32)");
+    }
+    rank.barrier();
+    assert_eq!(
+        comm.all_reduce_scalar(1, ReduceOp::Sum)?,
+        comm.size() as i32
+    );
+    Ok(())
+}
+
+fn drop_after_launch(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    let mut src = comm.alloc::<u32>(4096, MemoryKind::Registered)?;
+    let mut dst = comm.alloc::<u32>(4096, MemoryKind::Registered)?;
+    comm.stream()
+        .memcpy_htod(&[1; 4096], &mut src.as_view_mut())?;
+    together(rank, &comm, || {
+        comm.all_reduce(&src, &mut dst, ReduceOp::Max)
+    })?;
+    if comm.rank() == 0 {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    comm.all_reduce(&src, &mut dst, ReduceOp::Sum)?;
+    drop(src);
+    comm.synchronize()?;
+    assert!(download(&comm, &dst.as_view())? == [comm.size() as u32; 4096]);
+    Ok(())
+}
+
+fn checking(rank: &mut Rank) -> Result {
+    let comm = fixture::own_comm(rank, Comm::builder().check(true))?;
+    let mut plain = comm.alloc::<f32>(8, MemoryKind::Plain)?;
+    rank.barrier();
+    let mut window = comm.alloc::<f32>(64, MemoryKind::Window)?;
+    rank.barrier();
+    let start = 8 * comm.rank();
+    let mut whole = window.as_view_mut();
+    let shifted = comm.all_reduce_in_place(&mut whole.slice_mut(start..start + 8), ReduceOp::Sum);
+    assert_refused(shifted, "in window 1 at byte 32");
+    let mut mixed = if comm.rank() == 0 {
+        plain.as_view_mut()
+    } else {
+        whole.slice_mut(..8)
+    };
+    assert_refused(
+        comm.all_reduce_in_place(&mut mixed, ReduceOp::Sum),
+        "different calls",
+    );
+    together(rank, &comm, || {
+        comm.all_reduce_in_place(&mut window, ReduceOp::Sum)
+    })
+}
+
+fn lifetimes(rank: &mut Rank) -> Result {
+    let comm = fixture::own_comm(rank, Comm::builder())?;
+    let (stream, abort) = (comm.stream().clone(), comm.abort_handle());
+    let mut window = comm.alloc::<i32>(4, MemoryKind::Window)?;
+    let registered = comm.alloc::<i32>(4, MemoryKind::Registered)?;
+    stream.memcpy_htod(&[1; 4], &mut window.as_view_mut())?;
+    together(rank, &comm, || {
+        comm.all_reduce_in_place(&mut window, ReduceOp::Sum)
+    })?;
+    assert_refused(comm.close(), "2 other handles, buffers or graphs");
+    abort.abort();
+    rank.barrier();
+    assert_eq!(
+        stream.clone_dtoh(&window.as_view())?,
+        [rank.size() as i32; 4]
+    );
+    drop((window, registered));
+    Ok(stream.synchronize()?)
+}

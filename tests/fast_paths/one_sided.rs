@@ -1,0 +1,79 @@
+//! Puts and signals.
+
+use nccl::{MemoryKind, Version};
+use nccl_harness::{Rank, Result, Suite};
+
+use crate::fixture::{self, assert_refused, download, together};
+
+pub fn register(suite: &mut Suite) {
+    suite
+        .case("one_sided::bad_input_is_refused", bad_input)
+        .on("t2");
+    suite
+        .case("one_sided::a_put_reaches_the_next_rank", ring)
+        .on("t2,t4");
+}
+
+fn ring(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    let (next, previous) = (
+        (comm.rank() + 1) % comm.size(),
+        (comm.rank() + comm.size() - 1) % comm.size(),
+    );
+    let mut src = comm.alloc::<u32>(4, MemoryKind::Window)?;
+    let dst = comm.alloc::<u32>(8, MemoryKind::Window)?;
+    comm.stream()
+        .memcpy_htod(&[comm.rank() as u32 + 1; 4], &mut src.as_view_mut())?;
+    if nccl::version()? < Version::new(2, 29, 2) {
+        // SAFETY: the call is refused.
+        assert_refused(unsafe { comm.signal(next) }, "needs NCCL 2.29.2");
+        return Ok(());
+    }
+    // SAFETY: nothing touches `dst` before the wait, which matches both signals.
+    together(rank, &comm, || unsafe {
+        comm.put_signal(&src, &dst, 3, next)?;
+        comm.signal(next)?;
+        comm.wait_signal(2, previous)
+    })?;
+    let got = previous as u32 + 1;
+    assert_eq!(
+        download(&comm, &dst.as_view())?,
+        [0, 0, 0, got, got, got, got, 0]
+    );
+    Ok(())
+}
+
+fn bad_input(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    let window = comm.alloc::<u32>(8, MemoryKind::Window)?;
+    let plain = comm.alloc::<u32>(8, MemoryKind::Plain)?;
+    let or_too_old = |words| {
+        if nccl::version().is_ok_and(|loaded| loaded < Version::new(2, 29, 2)) {
+            "needs NCCL"
+        } else {
+            words
+        }
+    };
+    // SAFETY: every call is refused.
+    unsafe {
+        assert_refused(
+            comm.put_signal(&window, &window, 1, 0),
+            or_too_old("do not fit a window of 8"),
+        );
+        assert_refused(
+            comm.put_signal(&window, &window, usize::MAX, 0),
+            or_too_old("do not fit"),
+        );
+        assert_refused(
+            comm.put_signal(&plain, &window, 0, 0),
+            or_too_old("`src` is in no window"),
+        );
+        assert_refused(
+            comm.put_signal(&window, &plain, 0, 0),
+            or_too_old("`window` is in no window"),
+        );
+        assert_refused(comm.signal(2), or_too_old("`peer` is 2"));
+        assert_refused(comm.wait_signal(0, 0), or_too_old("`count` is 0"));
+    }
+    Ok(comm.status()?)
+}
