@@ -2,6 +2,7 @@
 
 mod machine;
 
+use std::io::Write;
 use std::process::Command;
 
 use machine::{Machine, assert_mentions};
@@ -13,7 +14,8 @@ fn machine_with_wheel() -> Option<(Machine, Wheel)> {
         .args(["-c", "import pip, sys; print(sys.executable)"])
         .output();
     let Some(python) = python.ok().filter(|output| output.status.success()) else {
-        eprintln!("skipped: no python3 with pip");
+        assert!(std::env::var_os("CI").is_none(), "CI needs pip");
+        writeln!(std::io::stderr(), "SKIPPED a download: no python3 with pip").unwrap();
         return None;
     };
     let python = String::from_utf8(python.stdout).unwrap();

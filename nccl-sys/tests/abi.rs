@@ -2,6 +2,7 @@
 
 mod support;
 
+use std::io::Write;
 use std::mem::offset_of;
 
 use nccl_sys::*;
@@ -81,9 +82,10 @@ fn bindings_match_the_header() {
     let include = option_env!("NCCL_SYS_INCLUDE").unwrap_or_default();
     let header = std::fs::read_to_string(format!("{include}/nccl.h")).unwrap_or_default();
     if !header.contains(&format!("NCCL_VERSION_CODE {NCCL_VERSION_CODE}")) {
-        eprintln!(
-            "skipped: the build did not find the header of NCCL {NCCL_MAJOR}.{NCCL_MINOR}.{NCCL_PATCH}"
-        );
+        let reason = format!("the build found no nccl.h of {NCCL_MAJOR}.{NCCL_MINOR}.{NCCL_PATCH}");
+        assert!(std::env::var_os("CI").is_none(), "{reason}");
+        // Unlike `eprintln!`, this is shown when the test passes.
+        writeln!(std::io::stderr(), "SKIPPED the ABI check: {reason}").unwrap();
         return;
     }
 
