@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nccl::Comm;
 
@@ -120,13 +120,7 @@ impl Worker<'_> {
             sizes, patience, ..
         } = *setting.plan;
         let case = |size| Case::new(variant, setting.machine.ranks(), size);
-        let doubling = Sizes {
-            step: Step::Factor(2),
-            ..sizes
-        };
-        for size in doubling.iter() {
-            self.bench.warm_up(&case(size))?;
-        }
+        self.warm_up(setting.plan, case)?;
         let start = Instant::now();
         let mut sizes = sizes.iter().peekable();
         while let Some(size) = sizes.next() {
@@ -145,12 +139,8 @@ impl Worker<'_> {
             report.add(row)?;
 
             // The next size may take twice as long as this one.
-            let forecast = (start.elapsed() + 2 * row_start.elapsed()).as_secs_f64();
-            // The clock is read once for all, and the next size is timed with no thread printing.
-            let forecast = self.crew.gather_numbers(self.thread, forecast)?[0];
-            if patience.is_some_and(|limit| forecast > limit.as_secs_f64())
-                && sizes.peek().is_some()
-            {
+            let forecast = start.elapsed() + 2 * row_start.elapsed();
+            if self.exceeds(forecast, patience)? && sizes.peek().is_some() {
                 let size = sizes::display(size);
                 return report.stop_early(
                     &format!("Stopping at {size} to save time. Give -e to go further"),
@@ -159,5 +149,29 @@ impl Worker<'_> {
             }
         }
         Ok(())
+    }
+
+    fn warm_up(&self, plan: &Plan, case: impl Fn(usize) -> Case) -> Result {
+        let doubling = Sizes {
+            step: Step::Factor(2),
+            ..plan.sizes
+        };
+        for size in doubling.iter() {
+            let start = Instant::now();
+            self.bench.warm_up(&case(size))?;
+            // Patience would end the table before this size. Small ones are slow only to connect.
+            if size >= 1 << 20 && self.exceeds(16 * start.elapsed(), plan.patience)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Goes by rank 0's `time`, so that all ranks decide alike.
+    fn exceeds(&self, time: Duration, limit: Option<Duration>) -> Result<bool> {
+        let Some(limit) = limit else {
+            return Ok(false);
+        };
+        Ok(self.crew.gather_numbers(self.thread, time.as_secs_f64())?[0] > limit.as_secs_f64())
     }
 }
