@@ -1,5 +1,123 @@
 //! What each rank sees when another fails.
+//!
+//! A *drill* is one fault, written from the ranks' side. Starting a world takes seconds on a GPU,
+//! so each test is a series of drills in one world, with spare processes to replace those that die.
+
+mod aborting;
+mod absence;
+mod checking;
+mod completion;
+mod cycles;
+mod death;
+mod dropping;
+mod journal;
+mod recovery;
+mod seat;
+mod series;
+mod watchdog;
+
+use nccl_harness::Suite;
+
+use series::Place::{Hosts, OneHost, Threads};
+use series::{Series, drills};
 
 fn main() -> std::process::ExitCode {
-    nccl_harness::Suite::new().run()
+    let mut suite = Suite::new();
+    suite.jobs(6);
+    // The longest come first.
+    cycles::register(&mut suite);
+
+    for (name, place, kills) in [
+        ("random_kills_a", OneHost, 5),
+        ("random_kills_b", Hosts, 9),
+        ("random_kills_c", Hosts, 8),
+        ("random_kills_d", Hosts, 8),
+    ] {
+        let mut drills = drills![death::at_a_random_moment].repeat(kills - 1);
+        drills.extend(drills![death::at_a_random_moment_of_start_up]);
+        Series::new(name, place, drills)
+            .spares(kills - 1)
+            .register(&mut suite);
+    }
+
+    for place in [Hosts, Threads] {
+        let drills = drills![
+            absence::a_rank_skips_a_call,
+            absence::a_rank_panics,
+            absence::both_send_first_when_connected,
+            absence::both_send_first_when_nonblocking,
+            absence::a_rank_never_arrives,
+        ];
+        Series::new("absence", place, drills).register(&mut suite);
+    }
+
+    let drills = drills![
+        watchdog::a_busy_stream_does_not_time_out,
+        watchdog::report_and_off_let_the_program_go_on,
+        watchdog::abort_releases_a_plain_wait,
+        watchdog::a_plain_wait_ends_the_process,
+        watchdog::a_blocked_launch_ends_the_process,
+    ];
+    Series::new("watchdog", Hosts, drills)
+        .spares(2)
+        .register(&mut suite);
+
+    let drills = drills![
+        dropping::in_different_orders,
+        aborting::reaches_the_neighbours_at_once,
+        death::mid_call,
+        death::stopped,
+        dropping::with_a_peer_gone,
+    ];
+    Series::new("death", OneHost, drills)
+        .spares(2)
+        .register(&mut suite);
+
+    let drills = drills![
+        death::between_calls,
+        death::mid_call,
+        death::stopped,
+        dropping::with_a_peer_gone,
+        death::in_init,
+    ];
+    Series::new("death", Hosts, drills)
+        .spares(4)
+        .register(&mut suite);
+
+    let drills = drills![
+        checking::ranks_that_differ_launch_nothing,
+        dropping::straight_after_a_launch,
+        completion::is_polled_awaited_dropped_and_forgotten,
+        completion::an_await_times_out,
+        watchdog::a_capture_is_not_disturbed,
+        aborting::races_with_calls_and_drop,
+    ];
+    Series::new("use", Hosts, drills).register(&mut suite);
+
+    let drills = drills![
+        checking::ranks_that_differ_launch_nothing,
+        dropping::straight_after_a_launch,
+        dropping::in_different_orders,
+        aborting::reaches_the_neighbours_at_once,
+        aborting::races_with_calls_and_drop,
+        watchdog::a_plain_wait_ends_the_process,
+    ];
+    Series::new("use", Threads, drills).register(&mut suite);
+
+    let drills = drills![
+        dropping::close_under_a_live_graph,
+        watchdog::no_deadline_means_no_exit,
+        absence::a_rank_never_arrives_when_nonblocking,
+        watchdog::a_blocked_launch_ends_the_process,
+    ];
+    Series::new("rarities", Threads, drills)
+        .emulator_only()
+        .register(&mut suite);
+
+    for place in [Hosts, OneHost] {
+        Series::new("regroup", place, drills![recovery::regroup_without_rank_0])
+            .alone()
+            .register(&mut suite);
+    }
+    suite.run()
 }

@@ -1,3 +1,4 @@
 //! Going on after a rank has failed.
 
+mod deadline;
 pub(crate) mod regroup;

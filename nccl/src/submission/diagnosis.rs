@@ -12,7 +12,7 @@ impl Shared {
     pub(super) fn is_overdue(&self, now: Instant) -> bool {
         self.progress
             .stalled_for(now)
-            .zip(self.settings.timeout)
+            .zip(self.deadline())
             .is_some_and(|(stalled, timeout)| stalled >= timeout)
     }
 
@@ -26,7 +26,7 @@ impl Shared {
         });
         let mut lines = vec![format!(
             "timed out after {:?} without progress (rank {} of {}, GPU {}, NCCL {})",
-            self.settings.timeout.unwrap_or_default(),
+            self.deadline().unwrap_or_default(),
             self.rank,
             self.size,
             self.context.ordinal(),

@@ -64,7 +64,7 @@ impl Shared {
         work: impl FnOnce(&Arc<Self>, &Gate<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let shared = Arc::clone(self);
-        let outcome = run(self.settings.timeout, move || {
+        let outcome = run(self.deadline(), move || {
             cuda::bind(&shared.context).map_err(|error| shared.origin(operation).cuda(error))?;
             work(&shared, &shared.gate(operation)?)
         });

@@ -5,6 +5,7 @@ use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::time::Duration;
 
 use cudarc::driver::CudaContext;
 use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
@@ -98,10 +99,13 @@ pub(crate) struct Shared {
     /// The rank that revoked the communicator.
     pub revoked: OnceLock<usize>,
     pub suspended: AtomicBool,
+    /// Starts as the settings' timeout.
+    deadline: Mutex<Option<Duration>>,
     /// How many communicators were derived from this one, which every rank counts alike.
     pub children: AtomicUsize,
     pub(super) fences: Fences,
     pub(super) staging: Mutex<Option<Staging>>,
+    pub(super) history_saved: OnceLock<()>,
     pub(super) ending: AtomicBool,
     pub(super) ended: Latch,
     spare_byte: u64,
@@ -143,6 +147,7 @@ impl Shared {
             library,
             rank,
             size,
+            deadline: Mutex::new(settings.timeout),
             settings,
             identity,
             family,
@@ -157,6 +162,7 @@ impl Shared {
             children: AtomicUsize::new(0),
             fences: Fences::default(),
             staging: Mutex::new(staging),
+            history_saved: OnceLock::new(),
             ending: AtomicBool::new(false),
             ended: Latch::default(),
             spare_byte,
@@ -198,6 +204,16 @@ impl Shared {
             size,
             spare_byte,
         }
+    }
+
+    /// How long the work may stand still.
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        *lock(&self.deadline)
+    }
+
+    pub(crate) fn set_deadline(&self, deadline: Option<Duration>) {
+        self.progress.restart_clock();
+        *lock(&self.deadline) = deadline;
     }
 
     /// Says why the communicator is dead, if it is.

@@ -60,7 +60,6 @@ impl Shared {
     pub(super) fn condemn(&self, cause: &Error) {
         if self.family.fate.get().is_none() && self.family.fate.set(Arc::new(cause.clone())).is_ok()
         {
-            self.save_history(&cause.to_string());
             let level = if matches!(cause, Error::Aborted { by, .. } if *by == self.rank) {
                 log::Level::Info
             } else {
@@ -68,6 +67,10 @@ impl Shared {
             };
             log::log!(level, "{cause}");
         }
+        // Every caller waits for the file, since the program may exit on the error that it gets.
+        let first = self.family.fate.get().map_or(cause, Arc::as_ref);
+        self.history_saved
+            .get_or_init(|| self.save_history(&first.to_string()));
     }
 
     /// Lets a call that is about to report the communicator's death release its kernels.
@@ -145,6 +148,12 @@ impl Shared {
     }
 
     fn free_scratch(&self) {
+        // Freeing waits for the whole GPU, and the driver may meanwhile hold up the very calls
+        // with which a sibling would end its kernel.
+        let mut backoff = helper::Backoff::default();
+        while cuda::bind(&self.context).is_ok() && watchdog::has_busy_sibling(self) {
+            backoff.pause();
+        }
         let staging = lock(&self.staging).take();
         drop(staging);
     }
@@ -171,20 +180,25 @@ impl Remains<'_> {
     }
 }
 
-/// Lets the queued work finish, then destroys the communicator, waiting `patience` for that.
-/// An unhealthy one is aborted.
+/// Lets the queued work finish, then destroys the communicator, waiting for that no longer than
+/// `patience` or the deadline. An unhealthy one is aborted.
 pub(crate) fn close(home: &Lane, patience: Option<Duration>) -> Result<()> {
     const CLOSE: &str = "close";
     let shared = &home.shared;
+    let was_ending = shared.is_ending();
     if let Err(error) = Completion::of_calls(home, CLOSE).and_then(|calls| calls.wait()) {
         let is_revoked = matches!(error, Error::Revoked { .. });
-        shared.abort(&error.to_string());
+        // A wait that began the abort has used up the patience for it.
+        if was_ending || !shared.is_ending() {
+            shared.abort(&error.to_string());
+        }
         return if is_revoked { Ok(()) } else { Err(error) };
     }
     if shared.ending.swap(true, Ordering::Relaxed) {
         shared.ended.wait(ABORT_PATIENCE);
         return shared.alive(CLOSE);
     }
+    let patience = patience.into_iter().chain(shared.deadline()).min();
     let closing = Arc::clone(shared);
     let destroyed = helper::run(patience, move || {
         let outcome = closing.destroy(CLOSE);

@@ -14,13 +14,19 @@ use once_cell::sync::OnceCell;
 use super::shared::Shared;
 use super::{helper, lock, teardown};
 use crate::ffi::cuda;
+use crate::values::digest::Digest;
 use crate::values::error::{Error, Result};
 use crate::values::settings::Watchdog;
 
 const TICK: Duration = Duration::from_millis(50);
 
-/// How long after the deadline the watchdog acts, so that a wait of ours gets there first.
-const GRACE: Duration = Duration::from_secs(1);
+/// How long a program that has been handed an error, or was itself paused, is left alone.
+const RESPITE: Duration = Duration::from_secs(1);
+
+/// How long after `deadline` the watchdog acts, so that a wait of ours gets there first.
+fn grace(deadline: Duration) -> Duration {
+    (deadline / 4).clamp(Duration::from_millis(500), Duration::from_secs(5))
+}
 
 /// What `timeout(1)` exits with.
 const EXIT_STATUS: i32 = 124;
@@ -46,7 +52,7 @@ pub(super) fn watch(shared: &Arc<Shared>) -> Result<()> {
 /// Keeps the watchdog off a program that is about to be handed an error, within `patience`.
 pub(super) fn hold_off(patience: Duration) {
     let mut until = lock(&QUIET_UNTIL);
-    *until = (*until).max(Some(Instant::now() + patience + GRACE));
+    *until = (*until).max(Some(Instant::now() + patience + RESPITE));
 }
 
 /// The live communicators on `shared`'s GPU, itself included, whose deadline has passed.
@@ -59,6 +65,19 @@ pub(super) fn overdue_beside(shared: &Arc<Shared>, now: Instant) -> Vec<Arc<Shar
         (Arc::ptr_eq(other, shared) || is_neighbour && !other.is_ending()) && other.is_overdue(now)
     });
     overdue
+}
+
+/// Whether another rank of `shared`'s communicator, in this process and on its GPU, has a kernel
+/// that is still running.
+pub(super) fn has_busy_sibling(shared: &Shared) -> bool {
+    let identity = |shared: &Shared| shared.identity.map(Digest::value);
+    everyone().iter().any(|other| {
+        other.rank != shared.rank
+            && other.context == shared.context
+            && identity(other) == identity(shared)
+            && other.progress.refresh().is_ok()
+            && other.progress.has_marked_calls()
+    })
 }
 
 fn everyone() -> Vec<Arc<Shared>> {
@@ -98,7 +117,12 @@ fn probe() {
 fn judge() {
     let mut reported: Vec<Weak<Shared>> = Vec::new();
     loop {
+        let asleep = Instant::now();
         thread::sleep(TICK);
+        if asleep.elapsed() > 5 * TICK {
+            // The whole process stood still, so what is known of its progress is stale.
+            hold_off(Duration::ZERO);
+        }
         let stuck: Vec<_> = watched().filter(|shared| is_stuck(shared)).collect();
         for shared in &stuck {
             if !reported
@@ -115,8 +139,8 @@ fn judge() {
 fn is_stuck(shared: &Shared) -> bool {
     let (progress, now) = (&shared.progress, Instant::now());
     let is_working = progress.is_launching() || progress.has_marked_calls() && !shared.is_ending();
-    let limit = shared.settings.timeout.map(|timeout| timeout + GRACE);
-    is_working && progress.stalled_for(now) >= limit && *lock(&QUIET_UNTIL) < Some(now)
+    let is_late = |deadline| progress.stalled_for(now) >= Some(deadline + grace(deadline));
+    is_working && shared.deadline().is_some_and(is_late) && *lock(&QUIET_UNTIL) < Some(now)
 }
 
 fn act(shared: &Arc<Shared>) {
@@ -140,7 +164,7 @@ fn act(shared: &Arc<Shared>) {
     if shared.settings.watchdog == Watchdog::Exit {
         // The stuck thread may hold the lock of stderr or of the logger, and a disk may hang.
         let (shared, message) = (Arc::clone(shared), message.clone());
-        let _ = helper::run(Some(GRACE), move || {
+        let _ = helper::run(Some(RESPITE), move || {
             report(&shared, &message);
             Ok(())
         });

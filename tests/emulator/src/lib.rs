@@ -14,6 +14,7 @@
 //! - communicating on a suspended or finalized communicator, or on another device's stream.
 //!
 //! Fresh memory holds junk. Calls that do not match across ranks hang until they are aborted.
+//! A rank's death is an error for peers with another `NCCL_HOSTID`; the others' kernels hang.
 //! Ranks in different processes talk over TCP, on loopback unless `NCCL_SOCKET_IFNAME` names
 //! another interface. The sockets and their threads belong to the process, not to a communicator.
 //!

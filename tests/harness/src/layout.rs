@@ -19,7 +19,8 @@ pub struct Layout {
     pub mode: Mode,
     /// How many there are.
     pub ranks: usize,
-    /// Variables for every rank. They override the harness's own.
+    /// Variables for every rank. They override the harness's own. In a value, `{rank}` stands for
+    /// the first rank of the process.
     pub env: Vec<(String, String)>,
 }
 

@@ -47,7 +47,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `NCCL_TEST_LAYOUTS` | The layouts to run: `p2,t4` is 2 processes, then 4 threads. The default is `p1,p2,p3,t2,t4,t8`, less what this NCCL cannot do on these GPUs. |
-//! | `NCCL_TEST_JOBS` | How many fault tests run at once (default 1, or `--test-threads`). All other tests run one at a time. |
+//! | `NCCL_TEST_JOBS` | How many fault tests run at once (default `--test-threads`, or [`Suite::jobs`], or 1). All other tests run one at a time. |
 //! | `NCCL_TEST_REQUIRE_GPU=1` | Any skip, and any use of the emulator, is a failure. |
 //! | `CI=true` | Any skip but [`NO_GPU`] is a failure. |
 
@@ -63,7 +63,7 @@ mod world;
 
 pub use layout::{Layout, Mode};
 pub use libc::{SIGCONT, SIGKILL, SIGSTOP};
-pub use machine::{gpu_count, layouts};
+pub use machine::{fits_one_host, gpu_count, layouts};
 pub use programs::example_path;
 pub use rank::Rank;
 pub use skip::{NO_GPU, skip};

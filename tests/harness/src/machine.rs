@@ -41,6 +41,11 @@ pub fn layouts() -> Result<Vec<Layout>> {
     }
 }
 
+/// Whether so many ranks can run as one host's, which may take an NCCL that lets them share a GPU.
+pub fn fits_one_host(ranks: usize) -> bool {
+    obstacle(&Layout::threads(ranks)).is_none()
+}
+
 /// Why this machine cannot run `layout`.
 pub(crate) fn obstacle(layout: &Layout) -> Option<String> {
     if !has_gpu() || layout.mode == Mode::Processes || layout.ranks <= gpu_count() {
@@ -76,7 +81,7 @@ pub(crate) fn environment(layout: &Layout, rank: usize) -> Vec<(String, String)>
     let own = match layout.mode {
         _ if layout.ranks <= devices => own,
         // NCCL takes each process for a host of its own.
-        Mode::Processes => own.env("NCCL_HOSTID", format!("rank-{rank}")),
+        Mode::Processes => own.env("NCCL_HOSTID", "rank-{rank}"),
         // Every rank's kernel must fit on the GPU at once, and none may wait for another to load.
         Mode::Threads => own
             .env("NCCL_MULTI_RANK_GPU_ENABLE", 1)
@@ -84,5 +89,10 @@ pub(crate) fn environment(layout: &Layout, rank: usize) -> Vec<(String, String)>
             .env("CUDA_DEVICE_MAX_CONNECTIONS", 32)
             .env("CUDA_MODULE_LOADING", "EAGER"),
     };
-    [own.env, layout.env.clone()].concat()
+    let fill = |(name, value): (String, String)| (name, value.replace("{rank}", &rank.to_string()));
+    [own.env, layout.env.clone()]
+        .concat()
+        .into_iter()
+        .map(fill)
+        .collect()
 }

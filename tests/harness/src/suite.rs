@@ -17,6 +17,7 @@ use crate::{Layout, NO_GPU, Rank, Result, layouts, skip, variable, wire};
 pub struct Suite {
     bodies: Bodies,
     tests: Vec<Options>,
+    jobs: usize,
 }
 
 #[derive(Clone)]
@@ -116,6 +117,11 @@ impl Suite {
         Self::default()
     }
 
+    /// Sets how many fault tests run at once, unless the user says.
+    pub fn jobs(&mut self, jobs: usize) {
+        self.jobs = jobs;
+    }
+
     /// Adds a test that runs once, in the parent. The harness does not install the emulator there.
     pub fn test(
         &mut self,
@@ -199,7 +205,7 @@ impl Suite {
             Some(text) => text
                 .parse()
                 .map_err(|_| format!("NCCL_TEST_JOBS is {text:?}, not a number"))?,
-            None => arguments.test_threads.unwrap_or(1),
+            None => arguments.test_threads.unwrap_or(self.jobs),
         };
         if !has_gpu() && !arguments.list {
             eprintln!("nccl-emulator: no GPU found; ranks will run on the emulator");

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::JoinHandle;
 
 use super::inbox::{Expected, Inbox, lane};
-use super::network::{Message, Payload};
+use super::network::{self, Message, Payload};
 use super::reduce::{DataType, Scalar};
 use super::registration::Registration;
 use super::rendezvous::Member;
@@ -101,14 +101,6 @@ impl Drop for Claim {
 }
 
 impl State {
-    fn async_error(&self) -> Status {
-        if self.lost_peer {
-            Status::remote_error()
-        } else {
-            self.status
-        }
-    }
-
     pub fn next_in_sequence(&mut self, kind: &'static str, peer: usize) -> u64 {
         let count = self.sequences.entry((kind, peer)).or_default();
         *count += 1;
@@ -156,8 +148,25 @@ impl Comm {
         }
     }
 
+    /// Only the network tells of a death. On one host the kernels just go on waiting.
+    pub fn has_dead_network_peer(&self) -> bool {
+        let host = self.members()[self.rank()].host();
+        self.members()
+            .iter()
+            .any(|member| member.host() != host && network::is_dead(member.process))
+    }
+
+    fn async_error(&self) -> Status {
+        let state = self.state();
+        if state.lost_peer && self.has_dead_network_peer() {
+            Status::remote_error()
+        } else {
+            state.status
+        }
+    }
+
     pub fn check_ready(&self) -> Result {
-        let status = self.state().async_error();
+        let status = self.async_error();
         match status {
             Status::SUCCESS => require(
                 self.members.get().is_some(),
@@ -245,7 +254,7 @@ impl Comm {
 pub extern "C" fn ncclCommGetAsyncError(comm: Handle, out: Ptr<Status>) -> Status {
     call("ncclCommGetAsyncError", || {
         let comm = Claim::any(comm)?;
-        let status = comm.state().async_error();
+        let status = comm.async_error();
         if status == Status::SUCCESS {
             comm.join_worker();
         }

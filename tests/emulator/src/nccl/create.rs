@@ -9,8 +9,7 @@ use super::inbox::lane;
 use super::rendezvous::{self, Member, UniqueId};
 use super::status::{Status, refuse};
 use super::{
-    Result, call, current_device, group, grouped_call, lifecycle, network, require, to_bytes,
-    to_words,
+    Result, call, current_device, group, grouped_call, lifecycle, require, to_bytes, to_words,
 };
 use crate::boundary::{Handle, Ptr, violation};
 use crate::cuda::device;
@@ -266,11 +265,7 @@ pub extern "C" fn ncclCommShrink(
             lifecycle::cancel_kernels(&parent);
         }
         group::defer(parent, move |parent| {
-            if parent
-                .members()
-                .iter()
-                .any(|member| network::is_dead(member.process))
-            {
+            if parent.has_dead_network_peer() {
                 return refuse(
                     Status::remote_error(),
                     "a peer's process closed its connection",

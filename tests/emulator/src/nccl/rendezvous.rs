@@ -39,6 +39,10 @@ impl Member {
         })
     }
 
+    pub fn host(&self) -> u64 {
+        self.gpu[0]
+    }
+
     pub fn words(&self) -> [u64; Self::WORDS] {
         [
             self.process.socket,

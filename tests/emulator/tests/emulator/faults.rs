@@ -59,6 +59,7 @@ pub fn register(suite: &mut Suite) {
                 Ok(())
             })
             .on("p3")
+            .env("NCCL_HOSTID", "host-{rank}")
             .emulator_only();
     }
     blocks_the_host(suite, "a_first_call_without_its_peer", |rank| {

@@ -267,8 +267,9 @@ impl World {
         self.processes.iter().enumerate().map(section).collect()
     }
 
-    /// Lists the ranks in the order in which they finished, because the first failure is the cause.
-    fn report(&mut self, headline: &str) -> String {
+    /// Every rank's outcome and output, in the order in which they finished, because the first
+    /// failure is the cause.
+    pub fn report(&mut self, headline: &str) -> String {
         let mut ranks = Vec::from_iter(0..self.layout.ranks);
         let place = |seat: &Seat| {
             seat.result

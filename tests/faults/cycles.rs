@@ -1,0 +1,117 @@
+//! Making, using and ending communicators leaves nothing behind.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use nccl::Comm;
+use nccl_harness::{Layout, Mode, Result, Suite, World};
+
+use crate::seat::{self, Seat, pause};
+use crate::series::{GPU, Place, hang_limit, perform, wait_until_alone};
+
+const CYCLES: usize = 50;
+
+/// What NCCL and CUDA may keep, well under what a leak in every fifth cycle would add.
+const SLACK: Usage = Usage {
+    threads: 2,
+    descriptors: 4,
+    gpu_kib: 8 << 10,
+};
+
+static BASELINE: Mutex<Option<Usage>> = Mutex::new(None);
+
+#[derive(Clone, Copy, Debug)]
+struct Usage {
+    threads: usize,
+    descriptors: usize,
+    /// Of all processes.
+    gpu_kib: usize,
+}
+
+impl Usage {
+    fn now(seat: &Seat) -> Result<Self> {
+        seat.stream.synchronize()?;
+        let (free, total) = seat.stream.context().mem_get_info()?;
+        Ok(Self {
+            threads: std::fs::read_dir("/proc/self/task")?.count(),
+            descriptors: std::fs::read_dir("/proc/self/fd")?.count(),
+            gpu_kib: (total - free) >> 10,
+        })
+    }
+
+    fn is_flat_since(self, before: Self) -> bool {
+        self.threads <= before.threads + SLACK.threads
+            && self.descriptors <= before.descriptors + SLACK.descriptors
+            && self.gpu_kib <= before.gpu_kib + SLACK.gpu_kib
+    }
+}
+
+pub fn register(suite: &mut Suite) {
+    suite.script("cycles/warm_up", seat::warm_up);
+    for (name, drill) in [
+        ("cycles/before", before as fn(&mut Seat) -> Result),
+        ("cycles/run", |seat| run(seat, CYCLES)),
+        ("cycles/after", after),
+    ] {
+        suite.script(name, move |rank| seat::play(rank, name, drill));
+    }
+    suite.fault("cycles", drive).on("p2");
+    suite.fault("cycles", drive).on("t2").emulator_only();
+}
+
+/// CUDA tells only the whole GPU's memory use, so no other world may run while that is read.
+fn drive(layout: Layout) -> Result {
+    let place = match layout.mode {
+        Mode::Processes => Place::Hosts,
+        Mode::Threads => Place::Threads,
+    };
+    let alone = (nccl_harness::gpu_count() > 0).then(|| GPU.write());
+    let mut world = World::start(place.layout(layout.ranks))?;
+    world.run_case("cycles/warm_up", Duration::from_secs(120))?;
+    perform(&mut world, "cycles/before", hang_limit())?;
+    let is_real = alone.is_some();
+    drop(alone);
+    let beside_others = GPU.read();
+    perform(&mut world, "cycles/run", 5 * hang_limit())?;
+    drop(beside_others);
+    let _alone = is_real.then(wait_until_alone);
+    perform(&mut world, "cycles/after", hang_limit())?;
+    world.finish(hang_limit())
+}
+
+fn run(seat: &mut Seat, cycles: usize) -> Result {
+    for cycle in 0..cycles {
+        let comm = seat.join_unconnected(Comm::builder())?;
+        seat.step(&comm)?;
+        seat.barrier();
+        match cycle % 5 {
+            0 => comm.abort_handle().abort(),
+            1 => comm.close()?,
+            _ => drop(comm),
+        }
+    }
+    Ok(())
+}
+
+fn before(seat: &mut Seat) -> Result {
+    run(seat, 2)?;
+    pause(200);
+    seat.barrier();
+    *BASELINE.lock().unwrap() = Some(Usage::now(seat)?);
+    Ok(())
+}
+
+fn after(seat: &mut Seat) -> Result {
+    let (before, start) = (
+        BASELINE.lock().unwrap().ok_or("no baseline")?,
+        Instant::now(),
+    );
+    // The driver takes a moment to reclaim the memory of other tests' processes.
+    while !Usage::now(seat)?.is_flat_since(before) && start.elapsed() < Duration::from_secs(5) {
+        pause(100);
+    }
+    let after = Usage::now(seat)?;
+    seat.measured(format!("{before:?}, and after {CYCLES} cycles {after:?}"));
+    assert!(after.is_flat_since(before));
+    Ok(())
+}

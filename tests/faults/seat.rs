@@ -1,0 +1,275 @@
+//! A rank's side of a drill.
+
+use std::fmt::Display;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nccl::cudarc::driver::{CudaContext, CudaSlice, CudaStream};
+use nccl::{Comm, CommBuilder, Error, ReduceOp, UniqueId};
+use nccl_harness::{Mode, Rank, Result};
+
+use crate::journal;
+use crate::series::note;
+
+pub const DEADLINE: Duration = Duration::from_secs(2);
+
+/// For joining and connecting, which on a busy GPU can take longer than [`DEADLINE`].
+pub const AMPLE: Duration = Duration::from_secs(60);
+
+/// How many processes take part in a drill. Of threads, all do.
+pub const TEAM: usize = 3;
+
+const ELEMENTS: u32 = 1 << 15;
+
+/// How soon a survivor must know. The emulator shares its cores, so it only must not hang.
+pub fn bound(is_gpu: bool) -> Duration {
+    Duration::from_secs(if is_gpu { 5 } else { 30 })
+}
+
+pub fn pause(milliseconds: u64) {
+    thread::sleep(Duration::from_millis(milliseconds));
+}
+
+struct OwnStream(Arc<CudaStream>);
+
+fn own_stream(rank: &mut Rank) -> Result<Arc<CudaStream>> {
+    let make = |rank: &mut Rank| Ok(OwnStream(CudaContext::new(rank.device())?.new_stream()?));
+    Ok(rank.cached(make)?.0.clone())
+}
+
+/// Starts CUDA and loads NCCL's kernels, on the spares too.
+pub fn warm_up(rank: &mut Rank) -> Result {
+    journal::install();
+    let stream = own_stream(rank)?;
+    Ok(Comm::new(stream, &UniqueId::new()?, 0, 1)?.close()?)
+}
+
+/// Runs `drill` if this rank is among the first that still live.
+pub fn play(rank: &mut Rank, script: &str, drill: fn(&mut Seat) -> Result) -> Result {
+    let stream = own_stream(rank)?;
+    let size = match rank.mode() {
+        Mode::Processes => TEAM.min(rank.size()),
+        Mode::Threads => rank.size(),
+    };
+    journal::clear();
+    let answers = rank.all_gather(vec![1]);
+    let living = (0..rank.size()).filter(|&other| !answers[other].is_empty());
+    let members: Vec<_> = living.take(size).collect();
+    assert_eq!(members.len(), size, "the series needs more spares");
+    let Some(own) = members.iter().position(|&member| member == rank.rank()) else {
+        return Ok(());
+    };
+    let mut seed = DefaultHasher::new();
+    script.hash(&mut seed);
+    let mut seat = Seat {
+        world: rank,
+        rank: own,
+        size,
+        members,
+        input: stream.clone_htod(&Vec::from_iter(1..=ELEMENTS))?,
+        output: stream.alloc_zeros(ELEMENTS as usize)?,
+        stream,
+        seed,
+    };
+    let result = drill(&mut seat);
+    if result.is_ok() {
+        // A neighbour's kernel may write to the buffers until it has aborted too.
+        seat.barrier();
+    }
+    result
+}
+
+pub struct Seat<'r> {
+    pub world: &'r Rank,
+    /// Within the team, as is `size`.
+    pub rank: usize,
+    pub size: usize,
+    pub stream: Arc<CudaStream>,
+    pub input: CudaSlice<u32>,
+    pub output: CudaSlice<u32>,
+    members: Vec<usize>,
+    seed: DefaultHasher,
+}
+
+impl Seat<'_> {
+    /// The rank that causes the fault, unless a drill picks another.
+    pub fn is_last(&self) -> bool {
+        self.rank == self.size - 1
+    }
+
+    /// Waits for the team's living ranks, without the GPU.
+    pub fn barrier(&self) {
+        self.world.barrier();
+    }
+
+    /// Every team member's `bytes`. Those of a dead one are empty.
+    pub fn all_gather(&self, bytes: Vec<u8>) -> Vec<Vec<u8>> {
+        let all = self.world.all_gather(bytes);
+        self.members.iter().map(|&at| all[at].clone()).collect()
+    }
+
+    /// The next number below `limit`, which is the same on every rank and in every run.
+    pub fn random(&mut self, limit: u64) -> u64 {
+        self.seed.write_u8(0);
+        self.seed.finish() % limit
+    }
+
+    /// The id that rank 0 has, on every rank.
+    pub fn share_id(&self, make: impl FnOnce() -> nccl::Result<UniqueId>) -> Result<UniqueId> {
+        let own = (self.rank == 0).then(make).transpose()?;
+        let shared = self.all_gather(own.map_or(Vec::new(), |id| id.as_bytes().to_vec()));
+        Ok(UniqueId::from_bytes(shared[0][..].try_into()?))
+    }
+
+    pub fn init(&self, builder: &CommBuilder, id: &UniqueId) -> nccl::Result<Comm> {
+        builder.init(self.stream.clone(), id, self.rank, self.size)
+    }
+
+    /// A communicator that has made no call yet, with an [`AMPLE`] deadline.
+    pub fn join_unconnected(&self, builder: CommBuilder) -> Result<Comm> {
+        let comm = self.init(&builder.timeout(AMPLE), &self.share_id(UniqueId::new)?)?;
+        self.barrier();
+        Ok(comm)
+    }
+
+    /// A communicator that has done one [`step`](Self::step), with the short deadline.
+    pub fn join_with(&mut self, builder: CommBuilder) -> Result<Comm> {
+        let comm = self.join_unconnected(builder)?;
+        self.step(&comm)?;
+        self.shorten_deadline(&comm);
+        Ok(comm)
+    }
+
+    pub fn join(&mut self) -> Result<Comm> {
+        self.join_with(Comm::builder())
+    }
+
+    pub fn shorten_deadline(&self, comm: &Comm) {
+        self.barrier();
+        comm.set_timeout(DEADLINE);
+    }
+
+    /// Closes a healthy communicator, which on a busy GPU can be slow.
+    pub fn close(&self, comm: Comm) -> Result {
+        self.barrier();
+        comm.set_timeout(AMPLE);
+        Ok(comm.close()?)
+    }
+
+    pub fn launch(&mut self, comm: &Comm) -> nccl::Result<()> {
+        self.stream.memset_zeros(&mut self.output)?;
+        comm.all_reduce(&self.input, &mut self.output, ReduceOp::Sum)
+    }
+
+    /// Panics unless the output is the sum of so many ranks' inputs.
+    pub fn assert_sum_of(&self, ranks: usize) {
+        let output = self.stream.clone_dtoh(&self.output).unwrap();
+        let wrong = (1..).zip(output).find(|(n, sum)| *sum != n * ranks as u32);
+        assert_eq!(wrong, None, "success with wrong data, as (input, output)");
+    }
+
+    /// One all-reduce, whose result must be right if its wait says so.
+    pub fn step(&mut self, comm: &Comm) -> nccl::Result<()> {
+        self.launch(comm)?;
+        comm.synchronize()?;
+        self.assert_sum_of(comm.size());
+        Ok(())
+    }
+
+    /// A [`step`](Self::step), a ring exchange and a collective on the host.
+    pub fn mixed_step(&mut self, comm: &Comm) -> nccl::Result<()> {
+        self.step(comm)?;
+        let (rank, size) = (comm.rank(), comm.size());
+        let (to, from) = ((rank + 1) % size, (rank + size - 1) % size);
+        comm.send_recv(&self.input, &mut self.output, to, from)?;
+        comm.synchronize()?;
+        self.assert_sum_of(1);
+        assert_eq!(comm.all_reduce_scalar(7, ReduceOp::Sum)?, 7 * size as u64);
+        Ok(())
+    }
+
+    pub fn measured(&self, figure: impl Display) {
+        let text = format!("{}rank {} {figure}", note::MEASURED, self.rank);
+        self.world.note(&text);
+    }
+
+    /// Reports how long ago `start` was, which must be within the bound.
+    #[track_caller]
+    pub fn in_time(&self, what: &str, start: Instant) {
+        let took = start.elapsed();
+        self.measured(format!("{what} after {took:.2?}"));
+        let bound = bound(!self.world.is_emulated());
+        assert!(took <= bound, "{what} only after {took:.2?}");
+    }
+
+    /// The error that a survivor must have, soon after the fault at `start`.
+    #[track_caller]
+    pub fn error_since<T>(&self, start: Instant, result: nccl::Result<T>) -> Error {
+        let error = result.err().expect("a call that cannot succeed gave Ok");
+        eprintln!("rank {} got: {error}", self.rank);
+        self.in_time(kind(&error), start);
+        error
+    }
+
+    /// The error that `call` must give soon.
+    #[track_caller]
+    pub fn fails<T>(&mut self, call: impl FnOnce(&mut Self) -> nccl::Result<T>) -> Error {
+        let start = Instant::now();
+        let result = call(self);
+        self.error_since(start, result)
+    }
+
+    pub fn will_print(&self, text: &str) {
+        self.world.note(&format!("{}{text}", note::PRINTS));
+    }
+
+    /// Kills this process after `delay`, whatever it is doing by then.
+    pub fn die_in(&self, delay: Duration) {
+        self.world.note(note::DIES);
+        thread::spawn(move || {
+            thread::sleep(delay);
+            // SAFETY: `raise` has no preconditions.
+            unsafe { libc::raise(libc::SIGKILL) };
+        });
+    }
+
+    pub fn die(&self) -> ! {
+        self.die_in(Duration::ZERO);
+        wait_for_the_end()
+    }
+}
+
+pub fn wait_for_the_end() -> ! {
+    loop {
+        thread::park();
+    }
+}
+
+/// The first failure, which a call on a dead communicator repeats.
+pub fn cause(error: &Error) -> &Error {
+    match error {
+        Error::Dead { cause: earlier, .. } => cause(earlier),
+        _ => error,
+    }
+}
+
+fn kind(error: &Error) -> &'static str {
+    match cause(error) {
+        Error::Timeout { .. } => "Err(Timeout)",
+        Error::Nccl { .. } => "Err(Nccl)",
+        Error::Aborted { .. } => "Err(Aborted)",
+        Error::Revoked { .. } => "Err(Revoked)",
+        Error::Mismatch { .. } => "Err(Mismatch)",
+        _ => panic!("no fault explains this error: {error}"),
+    }
+}
+
+#[track_caller]
+pub fn assert_says(text: impl Display, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}

@@ -1,0 +1,292 @@
+//! The parent's side: running drills in a world, and judging how each rank ends them.
+
+use std::os::unix::process::ExitStatusExt;
+use std::sync::RwLock;
+use std::time::{Duration, Instant};
+
+use nccl_harness::{
+    Layout, Outcome, Result, SIGKILL, SIGSTOP, Suite, World, fits_one_host, gpu_count,
+};
+
+use crate::seat::{self, Seat, TEAM, bound};
+
+pub type Drill = (&'static str, fn(&mut Seat) -> Result);
+
+macro_rules! drills {
+    ($($module:ident::$drill:ident),* $(,)?) => {
+        Vec::<$crate::series::Drill>::from([$((
+            concat!(stringify!($module), "::", stringify!($drill)),
+            $module::$drill as _,
+        )),*])
+    };
+}
+pub(crate) use drills;
+
+/// Every world that uses the GPU reads this. A test that needs the GPU to itself writes it.
+pub static GPU: RwLock<()> = RwLock::new(());
+
+/// What a rank tells the parent.
+pub mod note {
+    /// Followed by a figure for the report.
+    pub const MEASURED: &str = "measured ";
+    /// Followed by text that the rank's output must hold in the end.
+    pub const PRINTS: &str = "prints ";
+    pub const DIES: &str = "dies";
+    pub const STOP_ME: &str = "stop me";
+    /// From now on the watchdog may end the rank, and must within the bound unless it returns.
+    pub const STUCK: &str = "stuck";
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    /// Processes that NCCL takes for a host each, and connects over TCP.
+    Hosts,
+    /// Processes that write into each other's GPU memory.
+    OneHost,
+    Threads,
+}
+
+impl Place {
+    pub fn layout(self, ranks: usize) -> Layout {
+        let layout = match self {
+            Self::Hosts => Layout::processes(ranks).env("NCCL_HOSTID", "host-{rank}"),
+            Self::OneHost => Layout::processes(ranks)
+                .env("NCCL_HOSTID", "host")
+                .env("NCCL_MULTI_RANK_GPU_ENABLE", 1),
+            Self::Threads => Layout::threads(ranks),
+        };
+        layout
+            .env("NCCL_MAX_CTAS", 4)
+            .env("NCCL_DEBUG", "WARN")
+            .env("NCCL_EMULATOR_DEVICES", 1)
+    }
+}
+
+pub struct Series {
+    name: String,
+    place: Place,
+    drills: Vec<Drill>,
+    spares: usize,
+    env: Vec<(String, String)>,
+    is_alone: bool,
+    is_emulator_only: bool,
+}
+
+impl Series {
+    pub fn new(name: &str, place: Place, drills: Vec<Drill>) -> Self {
+        let prefix = match place {
+            Place::Hosts => "hosts::",
+            Place::OneHost => "one_host::",
+            Place::Threads => "",
+        };
+        Self {
+            name: format!("{prefix}{name}"),
+            place,
+            drills,
+            spares: 0,
+            env: Vec::new(),
+            is_alone: false,
+            is_emulator_only: false,
+        }
+    }
+
+    /// How many processes die before the last drill.
+    pub fn spares(mut self, spares: usize) -> Self {
+        self.spares = spares;
+        self
+    }
+
+    /// For figures that other worlds on the GPU would spoil.
+    pub fn alone(mut self) -> Self {
+        self.is_alone = true;
+        self
+    }
+
+    pub fn emulator_only(mut self) -> Self {
+        self.is_emulator_only = true;
+        self
+    }
+
+    pub fn register(self, suite: &mut Suite) {
+        suite.script(self.warm_up(), seat::warm_up);
+        for (index, &(_, drill)) in self.drills.iter().enumerate() {
+            let script = self.script(index);
+            suite.script(script.clone(), move |rank| seat::play(rank, &script, drill));
+        }
+        let (place, is_emulator_only) = (self.place, self.is_emulator_only);
+        let test = suite
+            .fault(self.name.clone(), move |layout| self.run(layout.ranks))
+            .on(if place == Place::Threads { "t4" } else { "p3" })
+            .only(move |_| place != Place::OneHost || fits_one_host(TEAM));
+        if is_emulator_only {
+            test.emulator_only();
+        }
+    }
+
+    fn warm_up(&self) -> String {
+        format!("{}/warm_up", self.name)
+    }
+
+    fn script(&self, index: usize) -> String {
+        format!("{}/{index}/{}", self.name, self.drills[index].0)
+    }
+
+    /// After a failure it goes on in a new world, so that one run tells about every drill.
+    fn run(&self, team: usize) -> Result {
+        let start = || {
+            let mut layout = self.place.layout(team + self.spares);
+            layout.env.extend(self.env.clone());
+            World::start(layout)
+        };
+        let mut fresh = Some(start()?);
+        let _alone = self.is_alone.then(wait_until_alone);
+        let _beside_others = (!self.is_alone).then(|| GPU.read());
+        let (mut warm, mut failures) = (None, Vec::new());
+        for index in 0..self.drills.len() {
+            let mut world = match warm.take() {
+                Some(world) => world,
+                None => {
+                    let mut world = fresh.take().map_or_else(start, Ok)?;
+                    world.run_case(&self.warm_up(), Duration::from_secs(120))?;
+                    world
+                }
+            };
+            match perform(&mut world, &self.script(index), hang_limit()) {
+                Ok(()) => warm = Some(world),
+                Err(failure) => failures.push(failure.to_string()),
+            }
+        }
+        match failures.is_empty() {
+            true => Ok(()),
+            false => Err(failures.join("\n").into()),
+        }
+    }
+}
+
+/// Unlike `write`, it lets other worlds start meanwhile.
+pub fn wait_until_alone() -> impl Drop {
+    loop {
+        match GPU.try_write() {
+            Ok(guard) => return guard,
+            Err(std::sync::TryLockError::Poisoned(guard)) => return guard.into_inner(),
+            Err(_) => std::thread::sleep(Duration::from_millis(50)),
+        }
+    }
+}
+
+pub fn hang_limit() -> Duration {
+    Duration::from_secs(if gpu_count() > 0 { 30 } else { 90 })
+}
+
+/// What the parent has seen of one rank in one drill.
+#[derive(Default)]
+struct Watch {
+    stuck_since: Option<Instant>,
+    is_stopped: bool,
+    end: Option<(Outcome, Instant)>,
+}
+
+/// Runs one script on the living ranks, prints what they measured, and judges them.
+pub fn perform(world: &mut World, script: &str, limit: Duration) -> Result {
+    let living = living_ranks(world);
+    world.start_case(script);
+    let started = Instant::now();
+    let watches = follow(world, &living, started + limit);
+
+    let (mut figures, mut complaints) = (Vec::new(), Vec::new());
+    for (&rank, watch) in living.iter().zip(&watches) {
+        let notes = world.notes(rank);
+        let with = |prefix| {
+            notes
+                .iter()
+                .filter_map(move |note| note.strip_prefix(prefix))
+        };
+        figures.extend(with(note::MEASURED).map(str::to_owned));
+        match judge(watch, notes.iter().any(|note| note == note::DIES)) {
+            Ok(figure) => figures.extend(figure),
+            Err(complaint) => complaints.push(format!("process or thread {rank} {complaint}")),
+        }
+        let missing = with(note::PRINTS).filter(|text| !world.output(rank).contains(text));
+        complaints.extend(missing.map(|text| format!("rank {rank} did not print {text:?}")));
+    }
+    let machine = if gpu_count() > 0 { "GPU" } else { "emulated" };
+    let took = started.elapsed();
+    println!("[{machine}] {script} ({took:.1?}): {}", figures.join("; "));
+    if !complaints.is_empty() {
+        let headline = format!("==== {script}: {}", complaints.join("; "));
+        return Err(world.report(&headline).into());
+    }
+    for (&rank, _) in living
+        .iter()
+        .zip(&watches)
+        .filter(|(_, watch)| watch.is_stopped)
+    {
+        world.signal(rank, SIGKILL);
+        world.outcome(rank, limit);
+    }
+    Ok(())
+}
+
+fn living_ranks(world: &mut World) -> Vec<usize> {
+    (0..world.layout().ranks)
+        .filter(|&rank| !matches!(world.outcome(rank, Duration::ZERO), Outcome::Exited { .. }))
+        .collect()
+}
+
+fn follow(world: &mut World, ranks: &[usize], give_up: Instant) -> Vec<Watch> {
+    let mut watches: Vec<_> = ranks.iter().map(|_| Watch::default()).collect();
+    let is_running = |watch: &Watch| watch.end.is_none() && !watch.is_stopped;
+    while watches.iter().any(is_running) && Instant::now() < give_up {
+        std::thread::sleep(Duration::from_millis(10));
+        for (&rank, watch) in ranks
+            .iter()
+            .zip(&mut watches)
+            .filter(|(_, w)| is_running(w))
+        {
+            let (outcome, notes) = (world.outcome(rank, Duration::ZERO), world.notes(rank));
+            if notes.iter().any(|note| note == note::STUCK) {
+                watch.stuck_since.get_or_insert_with(Instant::now);
+            }
+            if notes.iter().any(|note| note == note::STOP_ME) {
+                world.signal(rank, SIGSTOP);
+                watch.is_stopped = true;
+            }
+            watch.end = (outcome != Outcome::Hung).then(|| (outcome, Instant::now()));
+        }
+        // The others may be waiting for a rank that has failed, but often have a word to add.
+        let has_failed = |watch: &Watch| matches!(watch.end, Some((Outcome::Failed(_), _)));
+        if watches.iter().any(has_failed) {
+            std::thread::sleep(Duration::from_secs(1));
+            break;
+        }
+    }
+    watches
+}
+
+/// Gives a figure to report, or a complaint.
+fn judge(watch: &Watch, was_to_die: bool) -> std::result::Result<Option<String>, String> {
+    match (&watch.end, watch.stuck_since) {
+        _ if watch.is_stopped => Ok(None),
+        (Some((Outcome::Passed, _)), _) => Ok(None),
+        (Some((Outcome::Exited { status, .. }, _)), _)
+            if was_to_die && status.signal() == Some(SIGKILL) =>
+        {
+            Ok(None)
+        }
+        (Some((Outcome::Exited { status, stderr }, ended)), Some(since))
+            if status.code() == Some(124) =>
+        {
+            let took = *ended - since;
+            if !stderr.contains("stuck call: #") || !stderr.contains("the process ends now") {
+                Err("exited without the diagnosis".into())
+            } else if took > bound(gpu_count() > 0) {
+                Err(format!("exited only after {took:.2?}"))
+            } else {
+                Ok(Some(format!("exit with the diagnosis after {took:.2?}")))
+            }
+        }
+        (Some((Outcome::Exited { status, .. }, _)), _) => Err(format!("ended with {status}")),
+        (Some(_), _) => Err("failed".into()),
+        (None, _) => Err("has not finished".into()),
+    }
+}
