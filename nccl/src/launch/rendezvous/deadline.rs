@@ -70,11 +70,31 @@ impl Deadline {
 
 /// Sleeps between polls, in proportion to the time waited so far: short waits stay short, and
 /// long ones do not burden a file server.
-pub(crate) struct Pause(Instant);
+pub(crate) struct Pause {
+    start: Instant,
+    shortest: Duration,
+    /// A sleep is the time waited so far, divided by this.
+    divisor: u32,
+}
 
 impl Pause {
+    const LONGEST: Duration = Duration::from_millis(100);
+
     pub fn new() -> Self {
-        Self(Instant::now())
+        Self {
+            start: Instant::now(),
+            shortest: Duration::from_millis(1),
+            divisor: 16,
+        }
+    }
+
+    /// For trying a port. Each refusal is work for the very host that has yet to open it.
+    pub fn doubling() -> Self {
+        Self {
+            start: Instant::now(),
+            shortest: Duration::from_millis(10),
+            divisor: 1,
+        }
     }
 
     /// Returns false, at once, if the deadline has passed.
@@ -82,8 +102,7 @@ impl Pause {
         if deadline.has_passed() {
             return false;
         }
-        let pause =
-            (self.0.elapsed() / 16).clamp(Duration::from_millis(1), Duration::from_millis(100));
+        let pause = (self.start.elapsed() / self.divisor).clamp(self.shortest, Self::LONGEST);
         std::thread::sleep(pause.min(deadline.left().unwrap_or(Duration::MAX)));
         true
     }

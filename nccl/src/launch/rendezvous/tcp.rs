@@ -79,7 +79,7 @@ impl TcpRendezvous {
         let deadline = party.meeting.deadline;
         let mut patience = None;
         let mut last_failure = None;
-        let pause = Pause::new();
+        let pause = Pause::doubling();
         loop {
             party.check()?;
             if must_host || regrouping {

@@ -63,7 +63,7 @@ impl TorchRendezvous {
     }
 
     fn connect(&self, meeting: &Meeting) -> io::Result<Store> {
-        let pause = Pause::new();
+        let pause = Pause::doubling();
         let mut socket = loop {
             match self.address.connect(meeting.deadline) {
                 Ok(socket) => break socket,
