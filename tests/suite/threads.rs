@@ -107,3 +107,14 @@ fn all_devices_gives_a_rank_for_each(_: &Rank) -> Result {
     }
     Ok(())
 }
+
+const _: () = {
+    const fn crosses_threads<T: Send + Sync + 'static>() {}
+    crosses_threads::<(
+        Comm,
+        nccl::CommBuilder,
+        nccl::Completion,
+        nccl::AbortHandle,
+        nccl::Error,
+    )>();
+};
