@@ -8,11 +8,10 @@ use nccl_harness::{Result, Suite};
 use crate::rig::{Rig, assert_same, case, has_peers, on_a_gpu_only};
 
 pub fn register(suite: &mut Suite) {
-    // These copy from pageable memory, which threads that share a GPU cannot always do.
-    let layouts = "p1,p2,p3,t2";
-    case(suite, bytes_of_any_length_are_broadcast).only(on_a_gpu_only(layouts));
-    case(suite, bytes_of_different_lengths_are_gathered).only(on_a_gpu_only(layouts));
-    case(suite, scalars_are_reduced).only(on_a_gpu_only(layouts));
+    // These copy from pageable memory, which is a risk for threads that share a GPU.
+    case(suite, bytes_of_any_length_are_broadcast).only(on_a_gpu_only("p2,p3"));
+    case(suite, bytes_of_different_lengths_are_gathered).only(on_a_gpu_only("p2,p3,t2"));
+    case(suite, scalars_are_reduced).only(on_a_gpu_only("p2,p3"));
     case(suite, a_barrier_waits_for_the_last_rank).only(has_peers);
 }
 

@@ -20,6 +20,9 @@ pub fn register(suite: &mut Suite) {
     case(suite, every_operation_when_empty);
     case(suite, large_buffers);
     case(suite, random_programs);
+    case(suite, random_programs_on_five_to_seven_ranks)
+        .emulator_only()
+        .on("t8");
 }
 
 /// A random step of this form, of a few elements.
@@ -105,10 +108,22 @@ fn large_buffers(rig: &Rig) -> Result {
 pub fn random_programs(rig: &Rig) -> Result {
     // Processes that share a GPU take turns on it, for milliseconds at a time.
     let take_turns = rig.peers.shares_gpu() && rig.peers.mode() == Mode::Processes;
-    let first = 1000 * rig.size() as u64;
-    (first..first + if take_turns { 16 } else { 48 }).try_for_each(|seed| {
-        let program = draw(any_program(rig.size()), seed);
-        run(rig, &rig.comm, &format!("seed {seed}"), &program)
+    run_random(rig, &rig.comm, if take_turns { 16 } else { 48 })
+}
+
+/// No default layout has these sizes.
+fn random_programs_on_five_to_seven_ranks(rig: &Rig) -> Result {
+    (5..=7).try_for_each(|size| {
+        let part = rig.comm.split(Some(rig.rank() / size), 0)?;
+        run_random(rig, &part.ok_or("a colour gives a communicator")?, 24)
+    })
+}
+
+fn run_random(rig: &Rig, comm: &Comm, programs: u64) -> Result {
+    let first = 1000 * comm.size() as u64;
+    (first..first + programs).try_for_each(|seed| {
+        let program = draw(any_program(comm.size()), seed);
+        run(rig, comm, &format!("seed {seed}"), &program)
     })
 }
 
