@@ -4,6 +4,7 @@
 //! seconds, under a tool such as compute-sanitizer.
 
 mod bad_input;
+mod c_functions;
 mod groups;
 mod host_values;
 mod joining;
@@ -22,6 +23,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = nccl_harness::Suite::new();
     // Cases that make more communicators come last, since each takes some of a GPU's queues.
     for register in [
+        c_functions::register,
         programs::register,
         bad_input::register,
         groups::register,
