@@ -57,7 +57,7 @@ pub fn register(suite: &mut Suite) {
                 })?;
             }
             // cudarc looks up each driver function when it is first used.
-assert_eq!(counts[1..], [0; 9]);
+            assert_eq!(counts[1..], [0; 9]);
             assert!(
                 allocations_in(|| comm.completion().map(drop))? > 0,
                 "the counter is blind"

@@ -114,10 +114,37 @@ fn main() -> std::process::ExitCode {
         .emulator_only()
         .register(&mut suite);
 
-    for place in [Hosts, OneHost] {
-        Series::new("regroup", place, drills![recovery::regroup_without_rank_0])
-            .alone()
+    let changes = drills![
+        recovery::shrink_and_grow,
+        recovery::revoke_then_shrink,
+        recovery::suspend_and_resume,
+    ];
+    for place in [Hosts, Threads] {
+        Series::new("changes", place, changes.clone()).register(&mut suite);
+    }
+    for version in ["2.26.2", "2.28.3"] {
+        Series::new(&format!("changes_on_{version}"), Hosts, changes.clone())
+            .env("NCCL_EMULATOR_VERSION", version)
+            .emulator_only()
             .register(&mut suite);
     }
+    let drills = drills![
+        recovery::shared_resources_are_not_revoked_or_suspended,
+        recovery::each_change_has_a_deadline,
+        recovery::shrink_fails_after_a_death_on_another_host,
+    ];
+    Series::new("failed_changes", Hosts, drills)
+        .emulator_only()
+        .register(&mut suite);
+
+    let mut drills = drills![recovery::regroup_without_rank_0];
+    Series::new("recovery", Hosts, drills.clone())
+        .alone()
+        .register(&mut suite);
+    drills.extend(drills![recovery::revoke_and_shrink_after_a_death]);
+    Series::new("recovery", OneHost, drills)
+        .spares(1)
+        .alone()
+        .register(&mut suite);
     suite.run()
 }

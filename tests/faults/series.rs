@@ -96,6 +96,11 @@ impl Series {
         self
     }
 
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
     /// For figures that other worlds on the GPU would spoil.
     pub fn alone(mut self) -> Self {
         self.is_alone = true;

@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 
+use super::ascending;
 use crate::launch::rendezvous::file::PrivateFolder;
 use crate::launch::rendezvous::roll::{Party, Survivors};
 use crate::launch::{FileRendezvous, LaunchError, Meeting, TcpRendezvous};
@@ -78,7 +79,7 @@ impl Comm {
     /// is aborted.
     pub fn regroup(&self, members: &[usize], rendezvous: &impl RegroupRendezvous) -> Result<Comm> {
         let origin = Origin::on("regroup", self.rank());
-        let members = ascending(origin, members, self.size())?;
+        let members = ascending(origin, "members", members, self.size())?;
         let identity = self.identity().ok_or_else(|| {
             origin.invalid("this communicator was not made from an id, so its ranks cannot recognise each other")
         })?;
@@ -97,19 +98,6 @@ impl Comm {
         let id = meet_again(&meeting, identity, &members, rendezvous.place())?;
         self.settings()
             .init(self.stream().clone(), &id, rank, members.len())
-    }
-}
-
-fn ascending(origin: Origin, members: &[usize], size: usize) -> Result<Vec<usize>> {
-    let mut members = members.to_vec();
-    members.sort_unstable();
-    let highest = members
-        .last()
-        .ok_or_else(|| origin.invalid("`members` is empty"))?;
-    origin.rank_below("members", *highest, size)?;
-    match members.windows(2).find(|pair| pair[0] == pair[1]) {
-        Some(pair) => Err(origin.invalid(format!("`members` holds rank {} twice", pair[0]))),
-        None => Ok(members),
     }
 }
 

@@ -1,6 +1,7 @@
 //! A communicator's state, and the lock without which its handle cannot be reached.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
@@ -13,7 +14,7 @@ use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
 use super::exchange::Staging;
 use super::helper::{Backoff, Latch};
 use super::history::History;
-use super::notice::NoticeBoard;
+use super::notice::{Kind, NoticeBoard};
 use super::ordering::Fences;
 use super::progress::Progress;
 use super::regions::Regions;
@@ -98,11 +99,14 @@ pub(crate) struct Shared {
     pub attachments: Attachments,
     /// The rank that revoked the communicator.
     pub revoked: OnceLock<usize>,
+    pub revoked_in_nccl: AtomicBool,
     pub suspended: AtomicBool,
     /// Starts as the settings' timeout.
     deadline: Mutex<Option<Duration>>,
     /// How many communicators were derived from this one, which every rank counts alike.
     pub children: AtomicUsize,
+    /// How often it was shrunk by each list of ranks.
+    pub shrinks: Mutex<BTreeMap<u128, usize>>,
     pub(super) fences: Fences,
     pub(super) staging: Mutex<Option<Staging>>,
     pub(super) history_saved: OnceLock<()>,
@@ -158,8 +162,10 @@ impl Shared {
             regions: Regions::default(),
             attachments: Attachments::default(),
             revoked: OnceLock::new(),
+            revoked_in_nccl: AtomicBool::new(false),
             suspended: AtomicBool::new(false),
             children: AtomicUsize::new(0),
+            shrinks: Mutex::default(),
             fences: Fences::default(),
             staging: Mutex::new(staging),
             history_saved: OnceLock::new(),
@@ -236,6 +242,17 @@ impl Shared {
                 by,
             })
         })
+    }
+
+    /// Tells this host's waits to distrust their kernels, which must come before any is cancelled.
+    pub(crate) fn announce_revocation(&self) {
+        if self.revoked.set(self.rank).is_ok()
+            && let Some(board) = &self.family.board
+        {
+            board.post(Kind::Revoked, self.rank, "");
+        }
+        // The stuck work is being dealt with.
+        self.progress.restart_clock();
     }
 
     /// Whether kernels may be launched. NCCL does not check for suspension.
