@@ -11,7 +11,7 @@ use nccl::cudarc::driver::{CudaContext, CudaSlice, CudaStream, result};
 use nccl::{AllReduce, Comm};
 use nccl_harness::{Result, Suite};
 
-use crate::rig::{Rig, UNTOUCHED, assert_same, case, on_a_gpu_only, terms_of};
+use crate::rig::{Rig, UNTOUCHED, assert_same, builder, case, on_a_gpu_only, terms_of};
 
 pub fn register(suite: &mut Suite) {
     case(suite, on_a_side_stream).only(on_a_gpu_only("p2,p3,t2,t4"));
@@ -21,6 +21,9 @@ pub fn register(suite: &mut Suite) {
     case(suite, where_cudarc_tracks_nothing).only(on_a_gpu_only("p2"));
     case(suite, a_buffer_dropped_behind_its_group).only(on_a_gpu_only("p2"));
     case(suite, an_earlier_reader_is_not_forgotten)
+        .emulator_only()
+        .on("p2");
+    case(suite, two_writers_in_one_group_are_both_remembered)
         .emulator_only()
         .on("p2");
 }
@@ -151,4 +154,20 @@ fn an_earlier_reader_is_not_forgotten(rig: &Rig) -> Result {
     rig.comm.on(&rig.side).all_reduce(&src, &mut dst, Sum)?;
     rig.stream.memset_zeros(&mut src)?;
     rig.assert_holds(&seen, &terms_of(rig.rank(), LEN))
+}
+
+/// A buffer's parts share one event, which each call records in turn.
+fn two_writers_in_one_group_are_both_remembered(rig: &Rig) -> Result {
+    let slow = rig.comm.on(&rig.stream.context().new_stream()?);
+    let other = rig.join(builder())?.on(&rig.side);
+    let (src, mut dst) = (rig.terms(LEN)?, rig.untouched(2 * LEN)?);
+    let (second_src, mut seen) = (rig.terms(LEN)?, rig.untouched(2 * LEN)?);
+    hold_back(slow.stream())?;
+    let (first, second) = dst.split_at_mut(LEN);
+    nccl::group(|g| {
+        g.add(&slow, AllReduce::new(&src, first, Sum))?;
+        g.add(&other, AllReduce::new(&second_src, second, Sum))
+    })?;
+    rig.stream.memcpy_dtod(&dst, &mut seen)?;
+    rig.assert_holds(&seen, &rig.sums(LEN).repeat(2))
 }

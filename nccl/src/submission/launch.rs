@@ -406,7 +406,7 @@ impl<'t, 'e> Locked<'t, 'e> {
                 holds
                     .iter_mut()
                     .filter_map(Option::take)
-                    .try_for_each(|hold| hold.release(lane))
+                    .try_for_each(|hold| hold.release(lane, self.tracks.len() > 1))
             })?;
         }
         for &Track {

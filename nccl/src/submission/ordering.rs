@@ -104,7 +104,7 @@ impl<'h> Hold<'h> {
     }
 
     #[inline]
-    pub(super) fn release(self, lane: &Lane) -> DriverResult<()> {
+    pub(super) fn release(self, lane: &Lane, spans_streams: bool) -> DriverResult<()> {
         if let Some(own) = self.fenced {
             lane.shared
                 .fences
@@ -116,8 +116,9 @@ impl<'h> Hold<'h> {
         if !self.tracked {
             return Ok(());
         }
-        if self.reads {
-            // cudarc remembers only the last reader, so ours must stand for the earlier ones too.
+        if self.reads || spans_streams {
+            // cudarc keeps one event for a buffer's readers and one for its writers, so ours must
+            // stand for earlier readers, and for this group's calls on its other parts.
             stream.wait(event)?;
         }
         drop(self.guard);
