@@ -1,0 +1,95 @@
+// What a C programmer would write by hand. It is given the functions of the very NCCL and driver
+// that the Rust side uses, so it needs no header. Each loop returns the first failure's code.
+#include <stddef.h>
+#include <stdint.h>
+
+enum { FLOAT32 = 7, SUM = 0, RELAXED_CAPTURE = 2 };
+
+// As in the pack kernel.
+enum { TABLE_ROWS = 320, ALIGNMENT = 16, THREADS = 256, TILE = 16384 };
+
+struct table {
+    uint64_t address[TABLE_ROWS];
+    uint32_t end[TABLE_ROWS];
+};
+
+struct rank {
+    void *comm, *stream, *pack_kernel;
+    int (*all_reduce)(uint64_t, uint64_t, size_t, int, int, void *, void *);
+    int (*broadcast)(uint64_t, uint64_t, size_t, int, int, void *, void *);
+    int (*group_start)(void);
+    int (*group_end)(void);
+    int (*begin_capture)(void *, int);
+    int (*end_capture)(void *, void **);
+    int (*instantiate)(void **, void *, unsigned long long);
+    int (*destroy_graph)(void *);
+    int (*launch_graph)(void *, void *);
+    int (*launch_kernel)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                         void *, void **, void **);
+};
+
+#define TRY(call) do { int status = (call); if (status != 0) return status; } while (0)
+
+int c_all_reduce(const struct rank *r, uint64_t src, uint64_t dst, size_t count, size_t times) {
+    while (times--) TRY(r->all_reduce(src, dst, count, FLOAT32, SUM, r->comm, r->stream));
+    return 0;
+}
+
+int c_broadcast(const struct rank *r, uint64_t buf, size_t count, size_t times) {
+    while (times--) TRY(r->broadcast(buf, buf, count, FLOAT32, 0, r->comm, r->stream));
+    return 0;
+}
+
+int c_group(const struct rank *r, const uint64_t *bufs, const size_t *counts, size_t n, size_t times) {
+    while (times--) {
+        TRY(r->group_start());
+        for (size_t i = 0; i < n; i++) TRY(c_all_reduce(r, bufs[i], bufs[i], counts[i], 1));
+        TRY(r->group_end());
+    }
+    return 0;
+}
+
+static int copy(const struct rank *r, const uint64_t *bufs, const size_t *counts, size_t n,
+                uint64_t *packed, unsigned unpacks) {
+    for (size_t first = 0; first < n; first += TABLE_ROWS) {
+        struct table table;
+        unsigned rows = 0, next = 0, largest = 0;
+        for (; rows < TABLE_ROWS && first + rows < n; rows++) {
+            unsigned bytes = counts[first + rows] * sizeof(float);
+            table.address[rows] = bufs[first + rows];
+            table.end[rows] = next + bytes;
+            next = (next + bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+            if (bytes > largest) largest = bytes;
+        }
+        void *parameters[] = {&table, packed, &unpacks};
+        TRY(r->launch_kernel(r->pack_kernel, (largest + TILE - 1) / TILE, rows, 1, THREADS, 1, 1, 0,
+                             r->stream, parameters, NULL));
+        *packed += next;
+    }
+    return 0;
+}
+
+int c_packed(const struct rank *r, const uint64_t *bufs, const size_t *counts, size_t n,
+             uint64_t scratch, size_t times) {
+    while (times--) {
+        uint64_t end = scratch, again = scratch;
+        TRY(copy(r, bufs, counts, n, &end, 0));
+        TRY(c_all_reduce(r, scratch, scratch, (end - scratch) / sizeof(float), 1));
+        TRY(copy(r, bufs, counts, n, &again, 1));
+    }
+    return 0;
+}
+
+int c_record(const struct rank *r, uint64_t src, uint64_t dst, size_t count, size_t calls, void **executable) {
+    void *graph;
+    TRY(r->begin_capture(r->stream, RELAXED_CAPTURE));
+    TRY(c_all_reduce(r, src, dst, count, calls));
+    TRY(r->end_capture(r->stream, &graph));
+    TRY(r->instantiate(executable, graph, 0));
+    return r->destroy_graph(graph);
+}
+
+int c_replay(const struct rank *r, void *executable, size_t times) {
+    while (times--) TRY(r->launch_graph(executable, r->stream));
+    return 0;
+}

@@ -1,0 +1,230 @@
+//! Calling the C loops, on the communicator, stream and buffers that the Rust side uses.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use cudarc::driver::{CudaSlice, CudaView, DevicePtr, result, sys};
+use nccl::Comm;
+
+use crate::Result;
+
+type Pointer = *const c_void;
+
+#[repr(C)]
+struct Rank {
+    handles: [Pointer; 3],
+    nccl: [Pointer; 4],
+    driver: [Pointer; 6],
+}
+
+#[link(name = "baseline", kind = "static")]
+unsafe extern "C" {
+    fn c_all_reduce(r: &Rank, src: u64, dst: u64, count: usize, times: usize) -> c_int;
+    fn c_broadcast(r: &Rank, buf: u64, count: usize, times: usize) -> c_int;
+    fn c_group(r: &Rank, bufs: *const u64, counts: *const usize, n: usize, times: usize) -> c_int;
+    fn c_packed(
+        r: &Rank,
+        bufs: *const u64,
+        counts: *const usize,
+        n: usize,
+        scratch: u64,
+        times: usize,
+    ) -> c_int;
+    fn c_record(
+        r: &Rank,
+        src: u64,
+        dst: u64,
+        count: usize,
+        calls: usize,
+        out: &mut sys::CUgraphExec,
+    ) -> c_int;
+    fn c_replay(r: &Rank, executable: sys::CUgraphExec, times: usize) -> c_int;
+}
+
+/// A buffer as C sees it.
+#[derive(Clone, Copy)]
+pub struct Span {
+    address: u64,
+    count: usize,
+}
+
+impl Span {
+    /// # Safety
+    /// The buffer outlives the work that is launched with this value, and all its other uses are
+    /// on the same stream.
+    pub unsafe fn of(view: &CudaView<'_, f32>) -> Self {
+        let address = view.device_ptr(cudarc::driver::DeviceSlice::stream(view)).0;
+        Self {
+            address,
+            count: view.len(),
+        }
+    }
+}
+
+/// Several buffers as C sees them.
+pub struct Spans {
+    addresses: Vec<u64>,
+    counts: Vec<usize>,
+}
+
+impl Spans {
+    /// # Safety
+    /// As [`Span::of`].
+    pub unsafe fn of(buffers: &[CudaSlice<f32>]) -> Self {
+        // SAFETY: the contract is the same.
+        let spans = buffers
+            .iter()
+            .map(|buffer| unsafe { Span::of(&buffer.as_view()) });
+        let (addresses, counts) = spans.map(|span| (span.address, span.count)).unzip();
+        Self { addresses, counts }
+    }
+}
+
+/// Only this thread uses the communicator, and none of its waits is running while C is.
+pub struct Baseline<'c> {
+    rank: Rank,
+    comm: &'c Comm,
+}
+
+impl<'c> Baseline<'c> {
+    pub fn new(comm: &'c Comm) -> Result<Self> {
+        const PTX: &str = concat!(include_str!("../../nccl/src/ffi/pack.ptx"), "\0");
+        const DRIVER: [&str; 6] = [
+            "cuStreamBeginCapture_v2",
+            "cuStreamEndCapture",
+            "cuGraphInstantiateWithFlags",
+            "cuGraphDestroy",
+            "cuGraphLaunch",
+            "cuLaunchKernel",
+        ];
+        let (api, mut driver) = (nccl::sys::load()?.api(), [std::ptr::null(); 6]);
+        comm.stream().context().bind_to_thread()?;
+        // SAFETY: cudarc keeps the driver loaded, only addresses are read, and the PTX ends with a NUL.
+        let kernel = unsafe {
+            for (function, name) in driver.iter_mut().zip(DRIVER) {
+                *function = *sys::culib().get::<Pointer>(name)?;
+            }
+            result::module::get_function(
+                result::module::load_data(PTX.as_ptr().cast())?,
+                c"nccl_rs_pack".into(),
+            )?
+        };
+        let rank = Rank {
+            handles: [
+                comm.as_raw() as _,
+                comm.stream().cu_stream() as _,
+                kernel as _,
+            ],
+            nccl: [
+                api.ncclAllReduce as _,
+                api.ncclBroadcast as _,
+                api.ncclGroupStart as _,
+                api.ncclGroupEnd as _,
+            ],
+            driver,
+        };
+        Ok(Self { rank, comm })
+    }
+
+    pub fn enqueue_all_reduce(&self, src: Span, dst: Span, times: usize) -> Result {
+        assert_eq!(src.count, dst.count);
+        // SAFETY: the spans vouch for their memory.
+        checked(unsafe { c_all_reduce(&self.rank, src.address, dst.address, src.count, times) })
+    }
+
+    pub fn all_reduce(&self, src: Span, dst: Span, times: usize) -> Result {
+        self.enqueue_all_reduce(src, dst, times)?;
+        self.wait(0)
+    }
+
+    pub fn broadcast(&self, buf: Span, times: usize) -> Result {
+        // SAFETY: the span vouches for its memory.
+        self.wait(unsafe { c_broadcast(&self.rank, buf.address, buf.count, times) })
+    }
+
+    pub fn group(&self, Spans { addresses, counts }: &Spans, times: usize) -> Result {
+        // SAFETY: the spans vouch for their memory.
+        self.wait(unsafe {
+            c_group(
+                &self.rank,
+                addresses.as_ptr(),
+                counts.as_ptr(),
+                counts.len(),
+                times,
+            )
+        })
+    }
+
+    pub fn packed(
+        &self,
+        Spans { addresses, counts }: &Spans,
+        scratch: Span,
+        times: usize,
+    ) -> Result {
+        assert!(
+            counts
+                .iter()
+                .map(|count| count.next_multiple_of(4))
+                .sum::<usize>()
+                <= scratch.count
+        );
+        // SAFETY: the spans vouch for their memory, and the buffers fit the scratch.
+        self.wait(unsafe {
+            c_packed(
+                &self.rank,
+                addresses.as_ptr(),
+                counts.as_ptr(),
+                counts.len(),
+                scratch.address,
+                times,
+            )
+        })
+    }
+
+    pub fn record(&self, src: Span, dst: Span, calls: usize) -> Result<Recorded<'_>> {
+        assert_eq!(src.count, dst.count);
+        let mut executable = null_mut();
+        // SAFETY: the spans vouch for their memory, and the graph borrows the communicator.
+        checked(unsafe {
+            c_record(
+                &self.rank,
+                src.address,
+                dst.address,
+                src.count,
+                calls,
+                &mut executable,
+            )
+        })?;
+        Ok(Recorded(self, executable))
+    }
+
+    fn wait(&self, status: c_int) -> Result {
+        checked(status)?;
+        Ok(self.comm.stream().synchronize()?)
+    }
+}
+
+pub struct Recorded<'b>(&'b Baseline<'b>, sys::CUgraphExec);
+
+impl Recorded<'_> {
+    pub fn replay(&self, times: usize) -> Result {
+        // SAFETY: this value owns the graph.
+        self.0
+            .wait(unsafe { c_replay(&self.0.rank, self.1, times) })
+    }
+}
+
+impl Drop for Recorded<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the graph.
+        let _ = unsafe { result::graph::exec_destroy(self.1) };
+    }
+}
+
+fn checked(status: c_int) -> Result {
+    if status == 0 {
+        Ok(())
+    } else {
+        Err(format!("the C loop failed with code {status}").into())
+    }
+}

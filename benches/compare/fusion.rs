@@ -1,0 +1,160 @@
+//! Fused calls against one C group.
+
+use cudarc::driver::{CudaContext, CudaSlice};
+use nccl::{MemoryKind, ReduceOp};
+
+use crate::Result;
+use crate::baseline::{Span, Spans};
+use crate::race::{Target, resident_kib};
+use crate::team::{Member, size_name};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+const TIMES: usize = 20;
+
+/// So many buffers of so many bytes.
+type Mix = [(usize, usize)];
+
+const MIXES: [&Mix; 13] = [
+    &[(1, 16)],
+    &[(8, 16 * KIB)],
+    &[(16, 16 * KIB)],
+    &[(16, 128 * KIB)],
+    &[(32, 128 * KIB)],
+    &[(200, 128 * KIB)],
+    &[(200, 256 * KIB)],
+    &[(64, MIB)],
+    &[(4, 32 * MIB)],
+    &[(1000, 100)],
+    &[(16, 4 * KIB), (2, 32 * MIB)],
+    &[(16, 128 * KIB), (16, MIB)],
+    &[(96, 3 * KIB), (24, 9 * MIB)],
+];
+
+fn allocate(rank: &Member<'_>, mix: &Mix) -> Result<Vec<CudaSlice<f32>>> {
+    let sizes = mix
+        .iter()
+        .flat_map(|&(count, bytes)| std::iter::repeat_n(bytes, count));
+    sizes.map(|bytes| rank.ones(bytes)).collect()
+}
+
+fn fuse(rank: &Member<'_>, buffers: &mut [CudaSlice<f32>]) -> Result {
+    rank.repeat(TIMES, || {
+        rank.comm.all_reduce_fused(&mut *buffers, ReduceOp::Sum)
+    })
+}
+
+pub fn headline(rank: &Member<'_>) -> Result {
+    let (comm, mut buffers, scratch) = (
+        rank.comm,
+        allocate(rank, &[(200, 16 * KIB)])?,
+        rank.ones(4 * MIB)?,
+    );
+    let mut bucket = comm.alloc_bucket::<f32>(&[4 * KIB; 200], MemoryKind::Plain)?;
+    let stream = CudaContext::new(comm.stream().context().ordinal())?.new_stream()?;
+    let tracked = (0..200).map(|_| stream.clone_htod(&[1.0_f32; 4 * KIB]));
+    let (mut tracked, tracking) = (
+        tracked.collect::<std::result::Result<Vec<_>, _>>()?,
+        comm.on(&stream),
+    );
+    // SAFETY: the buffers outlive the race, which ends with a wait.
+    let (spans, c_scratch) = unsafe { (Spans::of(&buffers), Span::of(&scratch.as_view())) };
+    let [ours, group, same, tracked, bucket] = rank.race(
+        TIMES,
+        [
+            &mut || fuse(rank, &mut buffers),
+            &mut || rank.c.group(&spans, TIMES),
+            &mut || rank.c.packed(&spans, c_scratch, TIMES),
+            &mut || {
+                rank.repeat(TIMES, || {
+                    tracking.all_reduce_fused(&mut tracked, ReduceOp::Sum)
+                })
+            },
+            &mut || {
+                rank.repeat(TIMES, || {
+                    comm.all_reduce_in_place(&mut bucket, ReduceOp::Sum)
+                })
+            },
+        ],
+    )?;
+    rank.report(
+        "200 × 16 KiB, fused",
+        &ours,
+        "one C group",
+        &group,
+        Target::Speed(Some(5.0)),
+    );
+    for (work, times) in [
+        ("the same technique in C", same),
+        ("fused, tracked", tracked),
+        ("in a bucket", bucket),
+    ] {
+        rank.report(work, &times, "one C group", &group, Target::Speed(None));
+    }
+    Ok(())
+}
+
+pub fn mixes(rank: &Member<'_>) -> Result {
+    let scratch = rank.ones(256 * MIB)?;
+    for mix in MIXES {
+        let mut buffers = allocate(rank, mix)?;
+        // SAFETY: the buffers outlive the race, which ends with a wait.
+        let (spans, c_scratch) = unsafe { (Spans::of(&buffers), Span::of(&scratch.as_view())) };
+        let [ours, group, packed] = rank.race(
+            TIMES,
+            [
+                &mut || fuse(rank, &mut buffers),
+                &mut || rank.c.group(&spans, TIMES),
+                &mut || rank.c.packed(&spans, c_scratch, TIMES),
+            ],
+        )?;
+        let parts: Vec<_> = mix
+            .iter()
+            .map(|&(count, bytes)| format!("{count} × {}", size_name(bytes)))
+            .collect();
+        let work = format!("{}, fused", parts.join(" and "));
+        rank.report(
+            &work,
+            &ours,
+            "one C group",
+            &group,
+            Target::Time(Some(1.05)),
+        );
+        rank.report(
+            "  TUNING",
+            &packed,
+            "one C group",
+            &group,
+            Target::Time(None),
+        );
+    }
+    Ok(())
+}
+
+pub fn growth(rank: &Member<'_>) -> Result {
+    let (mut many, mut few) = (
+        allocate(rank, &[(2000, 16 * KIB)])?,
+        allocate(rank, &[(200, 16 * KIB)])?,
+    );
+    rank.race(TIMES, [&mut || fuse(rank, &mut few)])?;
+    let memory = || {
+        Ok::<_, crate::Error>((
+            resident_kib()?,
+            rank.comm.stream().context().mem_get_info()?.0 as i64 / 1024,
+        ))
+    };
+    let before = memory()?;
+    let [many, few] = rank.race(
+        TIMES,
+        [&mut || fuse(rank, &mut many), &mut || fuse(rank, &mut few)],
+    )?;
+    let after = memory()?;
+    rank.meet();
+    let work = format!(
+        "2000 × 16 KiB, fused (host {:+} KiB, GPU {:+} KiB)",
+        after.0 - before.0,
+        before.1 - after.1
+    );
+    rank.report(&work, &many, "200 of them", &few, Target::Time(Some(10.0)));
+    Ok(())
+}

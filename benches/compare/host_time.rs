@@ -1,0 +1,162 @@
+//! What one call costs the host. With one rank and in place NCCL launches nothing, so the rest shows.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
+use nccl::{Comm, ReduceOp, UniqueId, Watchdog};
+
+use crate::baseline::{Baseline, Span};
+use crate::race::{HEADER, Target, race, resident_kib, row};
+use crate::{Result, untracked_stream};
+
+const ROUNDS: usize = 501;
+const CALLS: usize = 100;
+
+struct Caller {
+    comm: Comm,
+    buffer: CudaSlice<f32>,
+}
+
+impl Caller {
+    fn new(stream: &Arc<CudaStream>, watchdog: Watchdog) -> Result<Self> {
+        let comm =
+            Comm::builder()
+                .watchdog(watchdog)
+                .init(Arc::clone(stream), &UniqueId::new()?, 0, 1)?;
+        Ok(Self {
+            comm,
+            buffer: stream.alloc_zeros(1024)?,
+        })
+    }
+
+    fn call(&mut self, times: usize) -> Result {
+        for _ in 0..times {
+            self.comm
+                .all_reduce_in_place(&mut self.buffer, ReduceOp::Sum)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn run() -> Result {
+    assert_one_nccl()?;
+    let (untracked, tracked) = (untracked_stream(0)?, CudaContext::new(0)?.new_stream()?);
+    assert!(tracked.context().is_managing_stream_synchronization());
+    let [watched, unwatched, tracked_watched, tracked_unwatched] = [
+        Caller::new(&untracked, Watchdog::default()),
+        Caller::new(&untracked, Watchdog::Off),
+        Caller::new(&tracked, Watchdog::default()),
+        Caller::new(&tracked, Watchdog::Off),
+    ];
+    let (mut watched, mut unwatched) = (watched?, unwatched?);
+    let (mut tracked_watched, mut tracked_unwatched) = (tracked_watched?, tracked_unwatched?);
+
+    let for_c = Caller::new(&untracked, Watchdog::Off)?;
+    // SAFETY: only C uses this buffer, and each race ends with a wait.
+    let (c, span) = (Baseline::new(&for_c.comm)?, unsafe {
+        Span::of(&for_c.buffer.as_view())
+    });
+    let explain = |error| format!("cudarc::nccl: {error:?}");
+    let id = cudarc::nccl::Id::new().map_err(explain)?;
+    let theirs = cudarc::nccl::Comm::from_rank(Arc::clone(&tracked), 0, 1, id).map_err(explain)?;
+    let mut their_buffer = tracked.alloc_zeros::<f32>(1024)?;
+
+    let wait = || {
+        Ok(untracked
+            .synchronize()
+            .and_then(|()| tracked.synchronize())?)
+    };
+    let [c, on, off, cudarc, tracked_on, tracked_off] = race(
+        ROUNDS,
+        CALLS,
+        wait,
+        [
+            &mut || c.enqueue_all_reduce(span, span, CALLS),
+            &mut || watched.call(CALLS),
+            &mut || unwatched.call(CALLS),
+            &mut || {
+                for _ in 0..CALLS {
+                    theirs
+                        .all_reduce_in_place(&mut their_buffer, &cudarc::nccl::ReduceOp::Sum)
+                        .map_err(explain)?;
+                }
+                Ok(())
+            },
+            &mut || tracked_watched.call(CALLS),
+            &mut || tracked_unwatched.call(CALLS),
+        ],
+    )?;
+    println!("\nHost time for each call: one rank, in place\n\n{HEADER}");
+    println!(
+        "{}",
+        row("all-reduce", &on, "C", &c, Target::Extra(Some(0.6)))
+    );
+    println!(
+        "{}",
+        row("watchdog off", &off, "C", &c, Target::Extra(Some(0.2)))
+    );
+    println!(
+        "{}",
+        row(
+            "tracked",
+            &tracked_on,
+            "cudarc::nccl",
+            &cudarc,
+            Target::Time(Some(1.3))
+        )
+    );
+    println!(
+        "{}",
+        row(
+            "tracked, watchdog off",
+            &tracked_off,
+            "cudarc::nccl",
+            &cudarc,
+            Target::Time(Some(1.1))
+        )
+    );
+
+    const TENTH: usize = 100_000;
+    let mut other = Caller::new(&untracked, Watchdog::default())?;
+    watched.call(TENTH)?;
+    other.call(TENTH)?;
+    let before = resident_kib()?;
+    let [million, tenths] = race(
+        3,
+        10 * TENTH,
+        wait,
+        [&mut || watched.call(10 * TENTH), &mut || {
+            (0..10).try_for_each(|_| {
+                other
+                    .call(TENTH)
+                    .and_then(|()| Ok(other.comm.synchronize()?))
+            })
+        }],
+    )?;
+    println!(
+        "{}",
+        row(
+            "a million calls",
+            &million,
+            "100,000 at a time",
+            &tenths,
+            Target::Time(None)
+        )
+    );
+    println!(
+        "\nThose millions grew the process by {} KiB.",
+        resident_kib()? - before
+    );
+    Ok(())
+}
+
+fn assert_one_nccl() -> Result {
+    let ours = nccl::sys::load()?.api().ncclAllReduce as usize;
+    // SAFETY: only the symbol's address is read.
+    let theirs = unsafe { *cudarc::nccl::sys::culib().get::<usize>("ncclAllReduce")? };
+    if ours == theirs {
+        Ok(())
+    } else {
+        Err("cudarc loaded another copy of NCCL".into())
+    }
+}

@@ -1,0 +1,95 @@
+//! Ranks as threads, which race side by side.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use cudarc::driver::CudaSlice;
+use nccl::{Comm, UniqueId};
+
+use crate::baseline::Baseline;
+use crate::race::{self, HEADER, Target, Times};
+use crate::{Result, untracked_stream};
+
+const ROUNDS: usize = 21;
+
+pub struct Member<'a> {
+    pub comm: &'a Comm,
+    pub c: Baseline<'a>,
+    barrier: &'a Barrier,
+}
+
+pub fn run(size: usize, work: fn(&Member<'_>) -> Result) -> Result {
+    let gpus = nccl::device_count()?;
+    let streams = (0..size)
+        .map(|rank| untracked_stream(rank % gpus))
+        .collect::<Result<Vec<_>>>()?;
+    let builder = Comm::builder().timeout(Duration::from_secs(20));
+    let (comms, barrier) = (
+        builder.init_many(&streams, &UniqueId::new()?, 0, size)?,
+        &Barrier::new(size),
+    );
+    let placement = if size > gpus {
+        format!("sharing {gpus} GPU(s)")
+    } else {
+        "on a GPU each".into()
+    };
+    println!("\n{size} ranks {placement}, until the work has finished\n\n{HEADER}");
+    std::thread::scope(|scope| {
+        for comm in &comms {
+            scope.spawn(move || {
+                if let Err(error) =
+                    Baseline::new(comm).and_then(|c| work(&Member { comm, c, barrier }))
+                {
+                    // The others would wait for this rank for ever.
+                    eprintln!("error: {error}");
+                    std::process::exit(1);
+                }
+            });
+        }
+    });
+    Ok(())
+}
+
+impl Member<'_> {
+    /// Ranks that share a GPU allocate, free and load only while no rank has a kernel waiting.
+    pub fn meet(&self) {
+        self.barrier.wait();
+    }
+
+    pub fn ones(&self, bytes: usize) -> Result<CudaSlice<f32>> {
+        Ok(self
+            .comm
+            .stream()
+            .clone_htod(&vec![1.0; bytes / size_of::<f32>()])?)
+    }
+
+    pub fn race<const N: usize>(
+        &self,
+        units: usize,
+        contenders: [&mut dyn FnMut() -> Result; N],
+    ) -> Result<[Times; N]> {
+        let between = || {
+            self.comm.stream().synchronize()?;
+            self.meet();
+            Ok(())
+        };
+        race::race(ROUNDS, units, between, contenders)
+    }
+
+    /// Makes a call several times, and waits as a user would.
+    pub fn repeat(&self, times: usize, mut call: impl FnMut() -> nccl::Result<()>) -> Result {
+        (0..times).try_for_each(|_| call())?;
+        Ok(self.comm.synchronize()?)
+    }
+
+    pub fn report(&self, work: &str, ours: &Times, against: &str, theirs: &Times, target: Target) {
+        if self.comm.rank() == 0 {
+            println!("{}", race::row(work, ours, against, theirs, target));
+        }
+    }
+}
+
+pub fn size_name(bytes: usize) -> String {
+    let step = (bytes.trailing_zeros() as usize / 10).min(2);
+    format!("{} {}", bytes >> (10 * step), ["B", "KiB", "MiB"][step])
+}
