@@ -58,6 +58,7 @@ pub use operations::{
     AllGather, AllGatherUneven, AllReduce, AllToAll, AllToAllUneven, Barrier, Broadcast, Gather,
     Operation, RecvFrom, Reduce, ReduceScatter, ReduceScatterUneven, Scatter, SendRecv, SendTo,
 };
+pub use recovery::MemoryStats;
 pub use replay::{Graph, GraphBuffers, Recorder};
 pub use submission::wait::Completion;
 pub use values::buffer::{Buffer, BufferMut, Source, Target};

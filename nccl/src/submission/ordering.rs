@@ -142,7 +142,9 @@ pub(crate) fn holding(
     }
     let outcome = work(&holds.iter().map(|hold| hold.address).collect::<Vec<_>>());
     // After a failure too, since part of the work may be in the stream.
-    let released = holds.into_iter().try_for_each(|hold| hold.release(lane));
+    let released = holds
+        .into_iter()
+        .try_for_each(|hold| hold.release(lane, false));
     outcome.and(released.map_err(failed))
 }
 
