@@ -69,8 +69,7 @@ fn work(worker: usize, folder: &Path) -> Result {
     answer_pings(worker, folder)?;
     let rendezvous = FileRendezvous::new(folder);
     let stream = CudaContext::new(worker % nccl::device_count()?)?.default_stream();
-    // The deadline is what reveals a dead neighbour on the same host. It must also cover start-up.
-    let builder = Comm::builder().timeout(Duration::from_secs(10));
+    let builder = Comm::builder().timeout(Duration::from_secs(60));
     let mut comm = builder.meet(stream, &rendezvous, worker, WORKERS)?;
 
     let mut workers = Vec::from_iter(0..WORKERS); // By rank.
@@ -96,6 +95,8 @@ fn work(worker: usize, folder: &Path) -> Result {
                 );
             }
         }
+        // Once connected, a short deadline is what reveals a dead neighbour on the same host.
+        comm.set_timeout(Duration::from_secs(3));
         if worker == 0 && step <= 10 {
             println!("step {step}");
         }

@@ -1,9 +1,19 @@
-//! Changing the deadline of a communicator that is in use.
+//! Reading the deadline, and changing it while a communicator is in use.
 
 use std::time::Duration;
 
-use crate::Comm;
 use crate::values::settings::Choices;
+use crate::{Comm, CommBuilder, Result};
+
+impl CommBuilder {
+    /// The deadline that a communicator built now would get, from this builder or the environment.
+    ///
+    /// # Errors
+    /// If `NCCL_RS_TIMEOUT` or `NCCL_RS_CHECK` is needed and makes no sense.
+    pub fn effective_timeout(&self) -> Result<Option<Duration>> {
+        Ok(self.choices.resolve()?.timeout)
+    }
+}
 
 impl Comm {
     /// Changes this rank's deadline, and starts it afresh; `None` or zero for no limit.

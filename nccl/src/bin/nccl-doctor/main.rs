@@ -1,0 +1,92 @@
+//! Finds out why NCCL does not work on a machine, or which rank held a job up.
+
+mod all_reduce;
+mod comparison;
+mod environment;
+mod gpus;
+mod history;
+mod library;
+mod report;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Parser;
+use nccl::launch::Launch;
+
+use report::Report;
+
+/// Finds out why NCCL does not work here, or which rank held a job up.
+///
+/// With no HISTORY it examines this machine, and ends with a checked all-reduce: over all visible
+/// GPUs, or over the job's ranks when a launcher starts it. It exits with 1 if it finds a problem.
+#[derive(Parser)]
+#[command(name = "nccl-doctor", version)]
+struct Arguments {
+    /// Call history files to compare, or the folder that NCCL_RS_HISTORY_DIR named
+    history: Vec<PathBuf>,
+
+    /// Print the report as one line of JSON
+    #[arg(long)]
+    json: bool,
+
+    /// The deadline for each step of the all-reduce, such as 20, 20s or 2m
+    #[arg(long, default_value = "60s", value_parser = parse_timeout)]
+    timeout: Duration,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let text = text.trim().to_lowercase();
+    let duration = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text).ok(),
+    };
+    duration
+        .filter(|duration| !duration.is_zero() && duration.as_secs() <= 86_400)
+        .ok_or("give seconds (20) or a duration (20s, 2m), above zero and at most a day")
+}
+
+/// Ends the process.
+pub fn main() {
+    let arguments = Arguments::parse();
+    let report = if arguments.history.is_empty() {
+        examine_machine(&arguments)
+    } else {
+        let mut report = Report::new(arguments.json, false);
+        let (histories, unreadable) = history::read_all(&arguments.history);
+        for check in unreadable.into_iter().chain(comparison::compare(histories)) {
+            report.add(check);
+        }
+        report
+    };
+    // SAFETY: `_exit` has no preconditions. CUDA's exit handlers would wait for a stuck kernel.
+    unsafe { libc::_exit(i32::from(!report.finish())) }
+}
+
+fn examine_machine(arguments: &Arguments) -> Report {
+    // The survey forks, which is best done before the driver starts its threads.
+    let (survey, launch) = (nccl::sys::survey(), Launch::detect());
+    let is_job = launch.as_ref().is_ok_and(|launch| launch.size() > 1);
+    let mut report = Report::new(arguments.json, is_job);
+
+    let count = nccl::device_count();
+    report.add(gpus::driver(&count));
+    let gpus = gpus::Gpu::all(*count.as_ref().unwrap_or(&0));
+    report.add(gpus::list(&gpus));
+    let gpus = gpus.unwrap_or_default();
+    report.add(gpus::peer_access(&gpus));
+
+    let loaded = nccl::sys::load();
+    report.add(library::found(&survey, &loaded, &gpus));
+    report.add(library::lacking(loaded.as_ref().ok().copied()));
+    report.add(environment::launcher(&launch));
+    report.add(environment::settings());
+    report.add(environment::shared_memory());
+    report.add(match launch {
+        Ok(launch) if !gpus.is_empty() && loaded.is_ok() => {
+            all_reduce::check(launch, arguments.timeout)
+        }
+        _ => all_reduce::skipped(),
+    });
+    report
+}

@@ -1,0 +1,200 @@
+//! Examining a machine.
+
+use std::process::{Child, Command, Stdio};
+
+use nccl_harness::{Result, Suite};
+
+use crate::{ROLE, Report, binary, embedded};
+
+pub fn register(suite: &mut Suite) {
+    suite.test("a_healthy_machine_passes", a_healthy_machine_passes);
+    suite.test(
+        "a_job_is_tested_across_its_ranks",
+        a_job_is_tested_across_its_ranks,
+    );
+    suite.test(
+        "a_rank_that_never_comes_is_named",
+        a_rank_that_never_comes_is_named,
+    );
+    suite.test("bad_settings_are_named", bad_settings_are_named);
+    suite.test("a_bad_timeout_is_refused", a_bad_timeout_is_refused);
+    for (name, test) in [
+        (
+            "the_binary_never_emulates",
+            the_binary_never_emulates as fn() -> Result,
+        ),
+        ("an_old_nccl_is_described", an_old_nccl_is_described),
+        (
+            "a_driver_with_no_gpu_is_a_problem",
+            a_driver_with_no_gpu_is_a_problem,
+        ),
+        (
+            "a_failed_all_reduce_is_a_problem",
+            a_failed_all_reduce_is_a_problem,
+        ),
+        (
+            "a_blocked_launch_still_gives_a_report",
+            a_blocked_launch_still_gives_a_report,
+        ),
+    ] {
+        suite.test(name, test).emulator_only();
+    }
+}
+
+fn a_healthy_machine_passes() -> Result {
+    let report = Report::of(&mut embedded()?)?;
+    assert_eq!(report.0["ok"], true, "{:#}", report.0);
+    report.expect("driver", "ok", &["supports CUDA 1"]);
+    report.expect("library", "ok", &["(chosen)", r#""chosen":true"#]);
+    report.expect("launcher", "ok", &["no launcher, rank 0 of 1"]);
+    let gpus = report.expect("gpus", "ok", &["sm_"])["gpus"]
+        .as_array()
+        .unwrap()
+        .len();
+    assert_eq!(report.expect("all_reduce", "ok", &[])["ranks"], gpus);
+
+    let text = String::from_utf8(embedded()?.output()?.stdout)?;
+    for line in [
+        "[ok]      all reduce: right on",
+        "peer access: ",
+        "free in /dev/shm",
+        "0 problems found",
+    ] {
+        assert!(text.contains(line), "{text}");
+    }
+    Ok(())
+}
+
+fn rank_of_two(rank: usize, folder: &tempfile::TempDir) -> Result<Command> {
+    let mut command = embedded()?;
+    command
+        .envs([
+            ("RANK", &*rank.to_string()),
+            ("WORLD_SIZE", "2"),
+            ("LOCAL_RANK", "0"),
+        ])
+        .env("NCCL_HOSTID", format!("host-{rank}"))
+        .env(
+            "NCCL_RS_RENDEZVOUS",
+            format!("file://{}", folder.path().display()),
+        )
+        .env("NCCL_RS_JOB", "doctor");
+    Ok(command)
+}
+
+fn a_job_is_tested_across_its_ranks() -> Result {
+    let folder = tempfile::tempdir()?;
+    let start = |rank| Ok(rank_of_two(rank, &folder)?.arg("--json").spawn()?);
+    let ranks: Vec<Child> = (0..2).map(start).collect::<Result<_>>()?;
+    for (rank, child) in ranks.into_iter().enumerate() {
+        let report = Report::from_output(child.wait_with_output()?)?;
+        assert_eq!(report.expect("launcher", "ok", &[])["rank"], rank);
+        assert_eq!(report.expect("all_reduce", "ok", &[])["ranks"], 2);
+    }
+    Ok(())
+}
+
+fn a_rank_that_never_comes_is_named() -> Result {
+    let folder = tempfile::tempdir()?;
+    let report = Report::of(rank_of_two(0, &folder)?.args(["--timeout", "1.5 S"]))?;
+    report.expect(
+        "all_reduce",
+        "problem",
+        &["meeting the other ranks", "rank 1"],
+    );
+    Ok(())
+}
+
+fn bad_settings_are_named() -> Result {
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, "# tuning\nNCCL_ALGO=Ring\nNCCL_P2P_DISABLE=1\n")?;
+    let report = Report::of(binary().env("NCCL_CONF_FILE", file.path()).envs([
+        ("NCCL_P2P_DISABLE", "0"),
+        ("NCCL_RS_TIMEOUT", "soon"),
+        ("NCCL_SOCKET_IFNAME", "=l"),
+        ("NCCL_RS_SECRET", "hunter2"),
+        ("NCCL_RS_LIBRARY", "/no/such/libnccl.so.2"),
+        ("RANK", "0"),
+    ]))?;
+    let parts = [
+        "NCCL_RS_TIMEOUT is",
+        "matches no network interface",
+        "NCCL_ALGO overrides",
+    ];
+    let data = report.expect("settings", "problem", &parts);
+    assert_eq!(data["variables"]["NCCL_P2P_DISABLE"], "0");
+    report.expect("library", "problem", &["/no/such/libnccl.so.2"]);
+    report.expect("launcher", "problem", &["WORLD_SIZE"]);
+    report.expect("all_reduce", "skipped", &[]);
+    assert!(!report.0.to_string().contains("hunter2"));
+    Ok(())
+}
+
+fn a_bad_timeout_is_refused() -> Result {
+    for timeout in ["0", "soon", "1e99", "nan"] {
+        let output = binary().args(["--timeout", timeout]).output()?;
+        assert_eq!(output.status.code(), Some(2));
+        assert!(String::from_utf8(output.stderr)?.contains("give seconds"));
+    }
+    Ok(())
+}
+
+fn the_binary_never_emulates() -> Result {
+    let report = Report::of(&mut binary())?;
+    report.expect("gpus", "problem", &["0 visible"]);
+    report.expect("all_reduce", "skipped", &[]);
+    Ok(())
+}
+
+fn an_old_nccl_is_described() -> Result {
+    let report = Report::of(embedded()?.env("NCCL_EMULATOR_VERSION", "2.14.3"))?;
+    report.expect(
+        "library",
+        "problem",
+        &["NCCL 2.14.3 has no code for GPU 0", "2.15.1"],
+    );
+    let missing = &report.expect("functions", "ok", &["from 2.18.1: ncclCommSplit"])["missing"];
+    assert!(!missing.to_string().contains("ncclCommFinalize"));
+    Ok(())
+}
+
+fn a_driver_with_no_gpu_is_a_problem() -> Result {
+    let variables = [("NCCL_EMULATOR_DEVICES", "0"), ("CUDA_VISIBLE_DEVICES", "")];
+    let report = Report::of(embedded()?.envs(variables))?;
+    report.expect("driver", "ok", &[]);
+    report.expect("gpus", "problem", &["unset CUDA_VISIBLE_DEVICES"]);
+    Ok(())
+}
+
+fn a_failed_all_reduce_is_a_problem() -> Result {
+    for (injected, parts) in [
+        (
+            "ncclCommInitRankConfig=1",
+            ["while making the communicator", "built for a CUDA"],
+        ),
+        (
+            "ncclAllReduce=2",
+            ["while connecting and launching", "ncclAllReduce failed"],
+        ),
+        // It reports success and does nothing.
+        (
+            "ncclAllReduce=0",
+            ["wrong data", "element 0 on rank 0 is 1 but should be 3"],
+        ),
+    ] {
+        let report = Report::of(embedded()?.env("NCCL_EMULATOR_FAIL", injected))?;
+        report.expect("all_reduce", "problem", &parts);
+    }
+    Ok(())
+}
+
+fn a_blocked_launch_still_gives_a_report() -> Result {
+    let folder = tempfile::tempdir()?;
+    let mut idler = rank_of_two(1, &folder)?;
+    let mut idler = idler.env(ROLE, "idler").stdin(Stdio::piped()).spawn()?;
+    let report = Report::of(rank_of_two(0, &folder)?.arg("--timeout=3"));
+    idler.wait()?;
+    let parts = ["while connecting and launching", "blocked after 3s"];
+    report?.expect("all_reduce", "problem", &parts);
+    Ok(())
+}
