@@ -40,9 +40,14 @@ impl Usage {
     }
 
     fn is_flat_since(self, before: Self) -> bool {
+        let slack_kib = if nccl_emulator::is_installed() {
+            0
+        } else {
+            SLACK.gpu_kib
+        };
         self.threads <= before.threads + SLACK.threads
             && self.descriptors <= before.descriptors + SLACK.descriptors
-            && self.gpu_kib <= before.gpu_kib + SLACK.gpu_kib
+            && self.gpu_kib <= before.gpu_kib + slack_kib
     }
 }
 
@@ -96,12 +101,14 @@ fn run(seat: &mut Seat, cycles: usize) -> Result {
 fn before(seat: &mut Seat) -> Result {
     run(seat, 2)?;
     pause(200);
+    seat.stream.synchronize()?;
     seat.barrier();
     *BASELINE.lock().unwrap() = Some(Usage::now(seat)?);
     Ok(())
 }
 
 fn after(seat: &mut Seat) -> Result {
+    seat.barrier();
     let (before, start) = (
         BASELINE.lock().unwrap().ok_or("no baseline")?,
         Instant::now(),

@@ -95,8 +95,8 @@ impl Comm {
         let gate = shared.gate(INTO_RAW)?;
         let handle = shared.handle(&gate, INTO_RAW)?;
         shared.take_handle(&gate);
-        // NCCL goes on pointing to the name.
-        std::mem::forget(shared.name.clone());
+        // NCCL goes on pointing to the name, and to any memory that is still registered.
+        std::mem::forget(Arc::clone(shared));
         Ok(handle)
     }
 }

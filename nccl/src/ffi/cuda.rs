@@ -4,7 +4,6 @@
 //! swallow the errors that it parks there.
 
 use std::marker::PhantomData;
-use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
@@ -167,67 +166,6 @@ impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: this value owns the event, and the driver keeps a pending one until it fires.
         let _ = unsafe { result::event::destroy(self.0) };
-    }
-}
-
-/// Device memory that is freed outside any stream, once the device is idle.
-#[derive(Debug)]
-pub(crate) struct DeviceBlock {
-    address: u64,
-    bytes: usize,
-    context: Arc<CudaContext>,
-}
-
-impl DeviceBlock {
-    pub(crate) fn new(context: &Arc<CudaContext>, bytes: usize) -> DriverResult<Self> {
-        bind(context)?;
-        // SAFETY: the memory is only ever read as bytes, by the device or through a copy.
-        let address = beside_captures(|| unsafe { result::malloc_sync(bytes) })?;
-        Ok(Self {
-            address,
-            bytes,
-            context: Arc::clone(context),
-        })
-    }
-
-    pub(crate) fn address(&self) -> u64 {
-        self.address
-    }
-
-    pub(crate) fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    pub(crate) fn write(
-        &self,
-        offset: usize,
-        data: &[u8],
-        stream: StreamRef<'_>,
-    ) -> DriverResult<()> {
-        assert!(offset + data.len() <= self.bytes);
-        if data.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: the range is inside the block, and the driver has read pageable memory by the
-        // time it returns.
-        unsafe { result::memcpy_htod_async(self.address + offset as u64, data, stream.0) }
-    }
-
-    pub(crate) fn read(&self, bytes: usize, stream: StreamRef<'_>) -> DriverResult<Vec<u8>> {
-        assert!(bytes <= self.bytes);
-        let mut data = vec![0; bytes];
-        // SAFETY: the range is inside the block, and the driver has written pageable memory by
-        // the time it returns.
-        unsafe { result::memcpy_dtoh_async(&mut data, self.address, stream.0) }?;
-        Ok(data)
-    }
-}
-
-impl Drop for DeviceBlock {
-    fn drop(&mut self) {
-        // SAFETY: this value owns the allocation, and `cuMemFree` waits for kernels that use it.
-        let free = || unsafe { result::free_sync(self.address) };
-        let _ = bind(&self.context).and_then(|()| beside_captures(free));
     }
 }
 

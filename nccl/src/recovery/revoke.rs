@@ -33,7 +33,7 @@ impl Comm {
             if shared.revoked_in_nccl.swap(true, Ordering::Relaxed) {
                 return Ok(());
             }
-            shared.attachments.release_all();
+            shared.release_attachments();
             // SAFETY: the gate keeps the handle alive and to ourselves.
             let outcome = unsafe { call!(caller, ?ncclCommRevoke(handle, NCCL_REVOKE_DEFAULT)) };
             shared.settle(gate, REVOKE, outcome)

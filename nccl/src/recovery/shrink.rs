@@ -81,7 +81,7 @@ impl Comm {
         let mut list: Vec<_> = excluded.into_iter().map(int).collect();
         let start = move |caller, handle, slot, config| {
             let flags = if cancels {
-                parent.attachments.release_all();
+                parent.release_attachments();
                 NCCL_SHRINK_ABORT
             } else {
                 NCCL_SHRINK_DEFAULT

@@ -1,16 +1,18 @@
 //! Moving host bytes through a communicator's own scratch memory.
 #![allow(unsafe_code)]
 
+mod staging;
+
 use std::panic::Location;
 use std::sync::{Arc, MutexGuard};
 
-use cudarc::driver::CudaContext;
+pub(super) use staging::Staging;
 
 use super::helper::Backoff;
 use super::lane::Lane;
 use super::launch::{Entry, launch};
 use super::wait::Completion;
-use crate::ffi::cuda::{DeviceBlock, DriverResult};
+use crate::ffi::cuda::DriverResult;
 use crate::operations::{AllGather, AllReduce, AnyCall, Broadcast, Lower};
 use crate::values::element::{DataType, Element};
 use crate::values::error::Result;
@@ -20,30 +22,6 @@ use crate::values::reduction::ReduceOp;
 /// Each rank's share of a first round, which holds its length and most messages whole.
 const FIRST_ROUND: usize = 256;
 const LENGTH: usize = size_of::<u64>();
-
-/// Allocated with the communicator, because allocating can wait for a peer's kernel.
-pub(super) struct Staging(DeviceBlock);
-
-impl Staging {
-    const SMALLEST: usize = 1 << 20;
-    const SPARE: usize = 256;
-
-    pub(super) fn new(context: &Arc<CudaContext>, ranks: usize) -> DriverResult<Self> {
-        DeviceBlock::new(
-            context,
-            Self::SMALLEST.max(ranks * FIRST_ROUND) + Self::SPARE,
-        )
-        .map(Self)
-    }
-
-    pub(super) fn spare_byte(&self) -> u64 {
-        self.0.address() + self.capacity() as u64
-    }
-
-    fn capacity(&self) -> usize {
-        self.0.bytes() - Self::SPARE
-    }
-}
 
 /// A step of a call that is already in the history.
 #[derive(Clone, Copy)]
@@ -91,8 +69,8 @@ impl<'l> Session<'l> {
             .ok_or_else(|| origin.invalid("the communicator is closed"))
     }
 
-    fn on_device<T>(&self, work: impl FnOnce(&DeviceBlock) -> DriverResult<T>) -> Result<T> {
-        let (block, shared) = (&self.staging()?.0, &self.step.lane.shared);
+    fn on_device<T>(&self, work: impl FnOnce(&Staging) -> DriverResult<T>) -> Result<T> {
+        let (block, shared) = (self.staging()?, &self.step.lane.shared);
         crate::ffi::cuda::bind(&shared.context)
             .and_then(|()| work(block))
             .map_err(|error| shared.origin(self.step.name).cuda(error))
@@ -119,10 +97,10 @@ fn run(
     } in rounds
     {
         assert!(len * data_type.size() <= session.staging()?.capacity());
-        session.on_device(|block| block.write(*offset, bytes, session.step.lane.visible()))?;
+        session.on_device(|block| block.upload(*offset, bytes, session.step.lane.visible()))?;
         // SAFETY: the range is in scratch memory, which the session holds until the wait below.
-        // After a failure the communicator is dead, and frees it only once the GPU is idle.
-        buffers.push(unsafe { RawBuffer::new(session.staging()?.0.address(), *len, *data_type) });
+        // It is never freed, and after a failure never used again.
+        buffers.push(unsafe { RawBuffer::new(session.staging()?.address(), *len, *data_type) });
     }
     let steps = || rounds.iter().map(|round| round.session.step);
     let mut calls = buffers
@@ -145,7 +123,8 @@ fn run(
                         data_type,
                         ..
                     }: &Round<'_>| {
-        session.on_device(|block| block.read(len * data_type.size(), session.step.lane.visible()))
+        session
+            .on_device(|block| block.download(len * data_type.size(), session.step.lane.visible()))
     };
     rounds.iter().map(download).collect()
 }

@@ -104,13 +104,17 @@ impl Shared {
 pub(crate) struct Backoff(Option<Instant>);
 
 impl Backoff {
-    const SPIN: Duration = Duration::from_millis(5);
+    /// Even a yield is a system call, which in a sandbox costs as much as a small collective.
+    const SPIN: Duration = Duration::from_micros(200);
+    const YIELD: Duration = Duration::from_millis(5);
     const LONGEST: Duration = Duration::from_millis(1);
 
     /// Returns the time waited so far.
     pub(crate) fn pause(&mut self) -> Duration {
         let waited = self.0.get_or_insert_with(Instant::now).elapsed();
         if waited < Self::SPIN {
+            std::hint::spin_loop();
+        } else if waited < Self::YIELD {
             thread::yield_now();
         } else {
             thread::sleep((waited / 1000).min(Self::LONGEST));

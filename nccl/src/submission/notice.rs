@@ -3,11 +3,14 @@
 //! A cancelled kernel stops waiting but goes on writing to its neighbours' memory, so their
 //! kernels can finish on garbage and report success. A rank therefore posts a notice before it
 //! cancels, and a wait reads the notices after its kernels have ended.
+#![allow(unsafe_code)]
 
 use std::fs::{self, File, OpenOptions};
-use std::io::Write;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use crate::values::digest::Digest;
 
@@ -29,7 +32,56 @@ pub(super) struct Notice {
 /// A file that all of a communicator's ranks on one host hold open. NCCL writes straight into a
 /// peer's memory only where the two share `/dev/shm`.
 #[derive(Debug)]
-pub(crate) struct NoticeBoard(File);
+pub(crate) struct NoticeBoard {
+    file: File,
+    flag: Flag,
+}
+
+/// The file's first byte, mapped, so that a wait sees an empty board without a system call.
+#[derive(Debug)]
+struct Flag(*mut u8);
+
+// SAFETY: the byte is only accessed atomically, and any thread may unmap it.
+unsafe impl Send for Flag {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Flag {}
+
+impl Flag {
+    const RAISED: u8 = b'!';
+
+    fn map(mut file: &File) -> io::Result<Self> {
+        // Whichever rank comes first, the byte then exists and has a line to itself.
+        file.write_all(b"\n\n")?;
+        let (access, descriptor) = (libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd());
+        // SAFETY: a new mapping disturbs no memory that is in use.
+        let address = unsafe {
+            libc::mmap(
+                std::ptr::null_mut(),
+                1,
+                access,
+                libc::MAP_SHARED,
+                descriptor,
+                0,
+            )
+        };
+        if address == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self(address.cast()))
+    }
+
+    fn get(&self) -> &AtomicU8 {
+        // SAFETY: the mapping lives as long as `self`, and the file is only ever appended to.
+        unsafe { AtomicU8::from_ptr(self.0) }
+    }
+}
+
+impl Drop for Flag {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the mapping.
+        unsafe { libc::munmap(self.0.cast(), 1) };
+    }
+}
 
 /// Removes the board's name. Drop it once every rank has opened the board, which is so when the
 /// communicator is ready.
@@ -59,8 +111,12 @@ impl NoticeBoard {
             .create(true)
             .mode(0o600)
             .custom_flags(libc::O_NOFOLLOW);
-        match options.open(&path) {
-            Ok(file) => Some((Self(file), BoardName(path))),
+        let opened = options.open(&path).and_then(|file| {
+            let name = BoardName(path.clone());
+            Flag::map(&file).map(|flag| (Self { file, flag }, name))
+        });
+        match opened {
+            Ok(opened) => Some(opened),
             Err(error) => {
                 log::warn!(
                     "ranks on this host will not hear of each other's aborts: {}: {error}",
@@ -78,16 +134,20 @@ impl NoticeBoard {
             .take(Self::REASON_CHARS)
             .collect();
         if let Err(error) =
-            (&self.0).write_all(format!("{} {rank} {reason}\n", kind as u8).as_bytes())
+            (&self.file).write_all(format!("{} {rank} {reason}\n", kind as u8).as_bytes())
         {
             log::warn!("the other ranks on this host could not be told of an abort: {error}");
         }
+        self.flag.get().store(Flag::RAISED, Ordering::SeqCst);
     }
 
     /// The first of the gravest notices.
     pub(super) fn gravest(&self) -> Option<Notice> {
-        let mut text = vec![0; self.0.metadata().ok()?.len().min(Self::LARGEST) as usize];
-        self.0.read_exact_at(&mut text, 0).ok()?;
+        if self.flag.get().load(Ordering::SeqCst) != Flag::RAISED {
+            return None;
+        }
+        let mut text = vec![0; self.file.metadata().ok()?.len().min(Self::LARGEST) as usize];
+        self.file.read_exact_at(&mut text, 0).ok()?;
         String::from_utf8_lossy(&text)
             .lines()
             .rev()

@@ -47,8 +47,8 @@ impl Family {
 
 /// Something that NCCL's abort, destroy or revoke would wait for, such as a graph.
 pub(crate) trait Attachment: Send + Sync {
-    /// Called at most once, with the context bound, on the thread that is about to make that call.
-    /// That thread may hold the communicator's lock.
+    /// Called at most once, just before that call, on a helper thread with the context bound. The
+    /// communicator's lock may be held meanwhile, and the call goes ahead if this is slow.
     fn release(&self);
 }
 
@@ -62,11 +62,9 @@ impl Attachments {
         list.push(attachment);
     }
 
-    pub(crate) fn release_all(&self) {
+    pub(super) fn take(&self) -> Vec<Arc<dyn Attachment>> {
         let list = std::mem::take(&mut *lock(&self.0));
-        for attachment in list.iter().filter_map(Weak::upgrade) {
-            attachment.release();
-        }
+        list.iter().filter_map(Weak::upgrade).collect()
     }
 }
 

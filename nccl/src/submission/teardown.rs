@@ -23,6 +23,8 @@ use crate::values::error::{Error, Result};
 /// How long a caller waits for an abort, which usually takes half a second.
 pub(crate) const ABORT_PATIENCE: Duration = Duration::from_secs(2);
 
+const RELEASE_PATIENCE: Duration = Duration::from_millis(100);
+
 /// Kills all at once, since one's abort can wait for another's kernel. Returns `cause`.
 pub(super) fn kill_all<'a>(
     victims: impl Iterator<Item = &'a Arc<Shared>> + Clone,
@@ -109,8 +111,10 @@ impl Shared {
         let spawned = helper::spawn("nccl-abort", move || {
             let remains = shared.detach(&shared.wait_for_gate());
             remains.abort();
+            // The thread that waits for this may be holding the scratch memory.
+            drop(shared.staging.try_lock().map(|mut staging| staging.take()));
             shared.ended.raise();
-            shared.free_scratch();
+            shared.return_scratch();
         });
         if let Err(error) = &spawned {
             log::error!("rank {} could not be aborted: {error}", self.rank);
@@ -124,7 +128,7 @@ impl Shared {
         let handle = self.take_handle(gate).filter(|_| !self.borrowed);
         if let (Some(_), Some(board)) = (handle, &self.family.board) {
             let progress = &self.progress;
-            let _ = cuda::bind(&self.context).and_then(|()| progress.refresh());
+            // The driver may be blocked, so it is not asked. Stale progress errs on the safe side.
             let has_relatives = Arc::strong_count(&self.family) > 1;
             let is_idle = !(progress.has_marked_calls()
                 || progress.has_unmarked_calls()
@@ -147,13 +151,26 @@ impl Shared {
         }
     }
 
-    fn free_scratch(&self) {
-        // Freeing waits for the whole GPU, and the driver may meanwhile hold up the very calls
-        // with which a sibling would end its kernel.
-        let mut backoff = helper::Backoff::default();
-        while cuda::bind(&self.context).is_ok() && watchdog::has_busy_sibling(self) {
-            backoff.pause();
+    /// Destroying a graph can block behind the very kernel that is to be cancelled, so that goes
+    /// on in the background if it is slow. NCCL waits for it by itself.
+    pub(crate) fn release_attachments(&self) {
+        let (attachments, context) = (self.attachments.take(), Arc::clone(&self.context));
+        if attachments.is_empty() {
+            return;
         }
+        let released = helper::run(Some(RELEASE_PATIENCE), move || {
+            let _ = cuda::bind(&context);
+            attachments
+                .iter()
+                .for_each(|attachment| attachment.release());
+            Ok(())
+        });
+        if let Err(error) = released {
+            log::warn!("rank {} could not release its graphs: {error}", self.rank);
+        }
+    }
+
+    fn return_scratch(&self) {
         let staging = lock(&self.staging).take();
         drop(staging);
     }
@@ -172,7 +189,7 @@ impl Remains<'_> {
     pub(super) fn abort(self) {
         let Some(handle) = self.handle else { return };
         let _ = cuda::bind(&self.shared.context);
-        self.shared.attachments.release_all();
+        self.shared.release_attachments();
         // SAFETY: this is the only copy, taken under the lock, so no other thread is in a call on it.
         if let Err(error) = unsafe { call!(self.shared.caller("abort"), ncclCommAbort(handle)) } {
             log::warn!("{error}");
@@ -202,7 +219,7 @@ pub(crate) fn close(home: &Lane, patience: Option<Duration>) -> Result<()> {
     let closing = Arc::clone(shared);
     let destroyed = helper::run(patience, move || {
         let outcome = closing.destroy(CLOSE);
-        closing.free_scratch();
+        closing.return_scratch();
         closing.ended.raise();
         outcome
     })?;
@@ -236,7 +253,7 @@ impl Shared {
         }
         let handle = self.take_handle(&gate).expect("its status was just read");
         drop(gate);
-        self.attachments.release_all();
+        self.release_attachments();
         // SAFETY: this is the only copy, taken under the lock, so no other thread is in a call on it.
         unsafe { call!(self.caller(operation), ncclCommDestroy(handle)) }.map(drop)
     }

@@ -97,7 +97,9 @@ impl Completion {
     /// Those of [`Comm::synchronize`](crate::Comm::synchronize).
     pub fn wait(&self) -> Result<()> {
         let (mut backoff, mut waited, mut next_look) =
-            (Backoff::default(), Duration::ZERO, Duration::ZERO);
+            (Backoff::default(), Duration::ZERO, TROUBLE_INTERVAL);
+        // If this fails, so does the first look for trouble.
+        let _ = cuda::bind(&self.0.shared.context);
         loop {
             let progress = &self.0.shared.progress;
             if waited >= next_look

@@ -14,7 +14,6 @@ use once_cell::sync::OnceCell;
 use super::shared::Shared;
 use super::{helper, lock, teardown};
 use crate::ffi::cuda;
-use crate::values::digest::Digest;
 use crate::values::error::{Error, Result};
 use crate::values::settings::Watchdog;
 
@@ -65,19 +64,6 @@ pub(super) fn overdue_beside(shared: &Arc<Shared>, now: Instant) -> Vec<Arc<Shar
         (Arc::ptr_eq(other, shared) || is_neighbour && !other.is_ending()) && other.is_overdue(now)
     });
     overdue
-}
-
-/// Whether another rank of `shared`'s communicator, in this process and on its GPU, has a kernel
-/// that is still running.
-pub(super) fn has_busy_sibling(shared: &Shared) -> bool {
-    let identity = |shared: &Shared| shared.identity.map(Digest::value);
-    everyone().iter().any(|other| {
-        other.rank != shared.rank
-            && other.context == shared.context
-            && identity(other) == identity(shared)
-            && other.progress.refresh().is_ok()
-            && other.progress.has_marked_calls()
-    })
 }
 
 fn everyone() -> Vec<Arc<Shared>> {
