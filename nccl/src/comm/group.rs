@@ -78,15 +78,6 @@ impl<'a> Group<'a> {
     /// If the operation's input is bad. The whole group is then refused.
     #[track_caller]
     pub fn add(&mut self, comm: &Comm, operation: impl Operation<'a>) -> Result<()> {
-        self.add_at(comm, operation, Location::caller())
-    }
-
-    pub(crate) fn add_at(
-        &mut self,
-        comm: &Comm,
-        operation: impl Operation<'a>,
-        location: &'static Location<'static>,
-    ) -> Result<()> {
         let call = operation
             .lower(comm.lane.shared.rules())
             .inspect_err(|error| {
@@ -103,7 +94,7 @@ impl<'a> Group<'a> {
         self.members.push(Member {
             comm: index,
             call: Box::new(call),
-            location,
+            location: Location::caller(),
         });
         Ok(())
     }

@@ -24,13 +24,13 @@ pub use builder::CommBuilder;
 pub use config::{CtaPolicy, GraphUsage, HostCftMode, NvlsHostMode};
 pub use group::{Group, group};
 
-use crate::ffi::packer::Packer;
 use crate::operations::{Call, Enqueue, Operation};
 use crate::submission::lane::Lane;
 use crate::submission::launch::Entry;
+use crate::submission::scratch::Scratch;
 use crate::submission::shared::Shared;
 use crate::submission::wait::Completion;
-use crate::submission::{submit, teardown};
+use crate::submission::{submit_one, teardown};
 use crate::values::error::{Error, Result};
 use crate::values::unique_id::UniqueId;
 
@@ -60,7 +60,7 @@ pub(crate) struct Owner {
     pub builder: CommBuilder,
     /// How many graphs of collectives were recorded, which every rank counts alike.
     pub graphs: AtomicUsize,
-    pub packer: Mutex<Option<Packer>>,
+    pub scratch: Mutex<Option<Scratch>>,
     closed: bool,
 }
 
@@ -73,11 +73,7 @@ impl Drop for Owner {
         if std::thread::panicking() {
             return shared.abort("it was dropped during a panic");
         }
-        let patience = shared
-            .settings
-            .timeout
-            .map_or(DROP_PATIENCE, |timeout| timeout.min(DROP_PATIENCE));
-        match teardown::close(&self.home, Some(patience)) {
+        match teardown::close(&self.home, Some(DROP_PATIENCE)) {
             Ok(()) | Err(Error::Dead { .. }) => {}
             Err(error) => log::warn!("{error}"),
         }
@@ -121,7 +117,7 @@ impl Comm {
                 home: lane.clone(),
                 builder,
                 graphs: AtomicUsize::new(0),
-                packer: Mutex::new(None),
+                scratch: Mutex::new(None),
                 closed: false,
             }),
             lane,
@@ -194,7 +190,7 @@ impl Comm {
     #[inline]
     #[track_caller]
     pub(crate) fn submit<'a>(&self, mut call: Call<'a, impl Enqueue + 'a>) -> Result<()> {
-        submit(&mut [Entry::new(&self.lane, &mut call, Location::caller())])
+        submit_one(&mut Entry::new(&self.lane, &mut call, Location::caller()))
     }
 
     /// Waits for all of the communicator's calls so far, and all else on this handle's stream.
@@ -246,7 +242,7 @@ impl Comm {
     pub fn close(self) -> Result<()> {
         let mut owner = self.into_owner("close")?;
         owner.closed = true;
-        teardown::close(&owner.home, owner.home.shared.settings.timeout)
+        teardown::close(&owner.home, None)
     }
 
     fn into_owner(self, operation: &'static str) -> Result<Owner> {

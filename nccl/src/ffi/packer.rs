@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::{CudaContext, result, sys};
 
-use super::cuda::{self, DriverResult, Event, PrivateStream, StreamRef, beside_captures};
+use super::cuda::{DriverResult, StreamRef, beside_captures};
 
 /// Of each packed buffer, so that the kernel can move whole vectors.
 pub(crate) const ALIGNMENT: usize = 16;
@@ -33,36 +33,28 @@ pub(crate) struct Packer {
     /// A `CUfunction`, as a number that can cross threads.
     kernel: usize,
     scratch: u64,
-    last_use: Event,
-    context: Arc<CudaContext>,
 }
 
 impl Packer {
-    /// `context` is current.
+    /// `context` is current. The scratch memory is there for `stream`'s later work, until `free`.
     pub(crate) fn new(context: &Arc<CudaContext>, stream: StreamRef<'_>) -> DriverResult<Self> {
-        let (kernel, last_use) = (beside_captures(|| load_kernel(context))?, Event::new()?);
+        let kernel = beside_captures(|| load_kernel(context))?;
         // SAFETY: only the kernel and NCCL read the memory, to which any bits are numbers.
         let scratch = unsafe { result::malloc_async(stream.raw(), SCRATCH_BYTES) }?;
-        let packer = Self {
-            kernel,
-            scratch,
-            last_use,
-            context: Arc::clone(context),
-        };
-        packer.release(stream).map(|()| packer)
+        Ok(Self { kernel, scratch })
     }
 
     pub(crate) fn scratch(&self) -> u64 {
         self.scratch
     }
 
-    /// Makes `stream` wait until the scratch memory is free.
-    pub(crate) fn acquire(&self, stream: StreamRef<'_>) -> DriverResult<()> {
-        stream.wait(&self.last_use)
-    }
-
-    pub(crate) fn release(&self, stream: StreamRef<'_>) -> DriverResult<()> {
-        self.last_use.record(stream)
+    /// In the order of a stream, since `cuMemFree` would wait for any stuck kernel on the GPU.
+    ///
+    /// # Safety
+    /// `stream` follows the scratch memory's last use, and there will be no other.
+    pub(crate) unsafe fn free(&self, stream: StreamRef<'_>) -> DriverResult<()> {
+        // SAFETY: this value owns the allocation, and the caller vouches for the order.
+        unsafe { result::free_async(self.scratch, stream.raw()) }
     }
 
     /// # Safety
@@ -108,18 +100,6 @@ impl Packer {
             packed += next as u64;
         }
         Ok(())
-    }
-}
-
-impl Drop for Packer {
-    fn drop(&mut self) {
-        // In the order of a stream, since `cuMemFree` would wait for any stuck kernel on the GPU.
-        let _ = cuda::bind(&self.context).and_then(|()| {
-            let stream = PrivateStream::new()?;
-            self.acquire(stream.get())?;
-            // SAFETY: this value owns the allocation, and the stream follows its last use.
-            unsafe { result::free_async(self.scratch, stream.get().raw()) }
-        });
     }
 }
 

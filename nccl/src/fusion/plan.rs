@@ -5,10 +5,10 @@ use std::ops::Range;
 use crate::ffi::packer::{ALIGNMENT, SCRATCH_BYTES};
 
 /// Above this, copying a buffer twice takes longer than NCCL takes over one more call in a group.
-const LARGEST_PACKED: usize = 128 << 10;
+const LARGEST_PACKED: usize = 64 << 10;
 
 /// Below this, launching the two kernels takes longer than the calls that they save.
-const FEWEST_PACKED: usize = 16;
+const FEWEST_PACKED: usize = 32;
 
 /// Some buffers that share the scratch memory.
 #[derive(Debug, PartialEq, Eq)]
@@ -18,8 +18,9 @@ pub(super) struct Round {
     pub bytes: usize,
 }
 
+#[inline]
 pub(super) fn is_small(bytes: usize) -> bool {
-    bytes <= LARGEST_PACKED
+    (1..=LARGEST_PACKED).contains(&bytes)
 }
 
 /// Packs small buffers of these sizes in order, leaving out a last few that are not worth a round.

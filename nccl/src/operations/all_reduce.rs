@@ -1,5 +1,5 @@
 use super::{Call, Enqueue, Lower, Rules, Site};
-use crate::ffi::nccl::call;
+use crate::ffi::nccl::{Status, call};
 use crate::values::buffer::{Operand, Source, Target};
 use crate::values::error::Result;
 use crate::values::reduction::{Operator, Reduction};
@@ -33,6 +33,20 @@ impl<'a> AllReduce<'a> {
             op: op.into(),
         }
     }
+
+    /// # Safety
+    /// Both of the site's buffers hold `count` elements.
+    #[inline]
+    pub(crate) unsafe fn enqueue(at: &Site, count: usize, op: Operator) -> Result<Status> {
+        let (src, dst, data_type) = (at.input(0), at.output(0), at.data_type.raw());
+        // SAFETY: the caller vouches for the buffers.
+        at.with_operator(op, |op| unsafe {
+            call!(
+                at.caller,
+                ncclAllReduce(src, dst, count, data_type, op, at.comm, at.stream)
+            )
+        })
+    }
 }
 
 impl<'a> Lower<'a> for AllReduce<'a> {
@@ -43,14 +57,8 @@ impl<'a> Lower<'a> for AllReduce<'a> {
         rules.length("dst", dst.len, count)?;
         let signature = rules.reducing(rules.signature(count, dst.data_type, Party::All), op)?;
         let enqueue = move |at: &Site| {
-            let (src, dst, data_type) = (at.input(0), at.output(0), at.data_type.raw());
             // SAFETY: both buffers hold `count` elements.
-            at.with_operator(op, |op| unsafe {
-                call!(
-                    at.caller,
-                    ncclAllReduce(src, dst, count, data_type, op, at.comm, at.stream)
-                )
-            })
+            unsafe { Self::enqueue(at, count, op) }
         };
         Ok(rules
             .call(signature, src, Some(dst), enqueue)?

@@ -1,5 +1,5 @@
 use super::{Call, Enqueue, Lower, Rules, Site};
-use crate::ffi::nccl::{call, int};
+use crate::ffi::nccl::{Status, call, int};
 use crate::values::buffer::{Buffer, Operand, Target};
 use crate::values::error::Result;
 use crate::values::signature::Party;
@@ -39,6 +39,20 @@ impl<'a> Broadcast<'a> {
             in_place: true,
         }
     }
+
+    /// # Safety
+    /// Both of the site's buffers hold `count` elements, and `root` is a rank.
+    #[inline]
+    pub(crate) unsafe fn enqueue(at: &Site, count: usize, root: usize) -> Result<Status> {
+        let (src, dst, data_type) = (at.input(0), at.output(0), at.data_type.raw_for_moving());
+        // SAFETY: the caller vouches for the buffers.
+        unsafe {
+            call!(
+                at.caller,
+                ncclBroadcast(src, dst, count, data_type, int(root), at.comm, at.stream)
+            )
+        }
+    }
 }
 
 impl<'a> Lower<'a> for Broadcast<'a> {
@@ -62,14 +76,8 @@ impl<'a> Lower<'a> for Broadcast<'a> {
         };
         let signature = rules.signature(count, dst.data_type, Party::Root(root));
         rules.call(signature, src, Some(dst), move |at: &Site| {
-            let (src, dst, data_type) = (at.input(0), at.output(0), at.data_type.raw_for_moving());
-            // SAFETY: both buffers hold `count` elements.
-            unsafe {
-                call!(
-                    at.caller,
-                    ncclBroadcast(src, dst, count, data_type, int(root), at.comm, at.stream)
-                )
-            }
+            // SAFETY: both buffers hold `count` elements, and the root was checked.
+            unsafe { Self::enqueue(at, count, root) }
         })
     }
 }

@@ -8,7 +8,7 @@ use nccl_sys::{cudaStream_t, ncclComm_t, ncclRedOp_t, ncclScalarResidence_t};
 use crate::ffi::nccl::{Caller, Status, call, int};
 use crate::values::element::DataType;
 use crate::values::error::Result;
-use crate::values::reduction::Operator;
+use crate::values::reduction::{Operator, ReduceOp};
 
 /// The raw arguments of a launch. Only submission makes one.
 ///
@@ -90,6 +90,10 @@ impl Site {
         enqueue: impl FnOnce(ncclRedOp_t) -> Result<Status>,
     ) -> Result<Status> {
         let (mut factor, data_type) = match operator {
+            // Before 2.29.7, NCCL's averaging of one rank can leave the last elements unwritten.
+            Operator::Plain(ReduceOp::Avg) if self.size == 1 => {
+                return enqueue(ReduceOp::Sum.raw());
+            }
             Operator::Plain(op) => return enqueue(op.raw()),
             Operator::PreMulSum { factor, data_type } => {
                 (u64::from_ne_bytes(factor), data_type.raw())

@@ -21,7 +21,7 @@ use crate::submission::launch::Entry;
 use crate::submission::ordering::holding;
 use crate::submission::recording::Recording;
 use crate::submission::shared::Attachment;
-use crate::submission::{lock, submit};
+use crate::submission::{lock, submit_one};
 use crate::values::error::Result;
 use crate::values::signature::{Party, Signature};
 
@@ -154,7 +154,7 @@ impl<B: GraphBuffers> Graph<B> {
             lane,
             REPLAY,
             &mut buffers::outputs(&mut self.buffers),
-            |_| submit(&mut [Entry::new(lane, &mut call, location)]),
+            |_| submit_one(&mut Entry::new(lane, &mut call, location)),
         )
     }
 

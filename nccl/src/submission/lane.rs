@@ -48,7 +48,7 @@ impl Lane {
     }
 
     /// Checks that a call may be made, binds the context, and tells whether it would be captured.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&self, operation: &'static str) -> Result<bool> {
         self.shared
             .usable(operation)
@@ -91,7 +91,7 @@ impl Lane {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_capturing(&self, operation: &'static str) -> Result<bool> {
         let context = self.stream.context();
         if !self.is_home {

@@ -1,4 +1,7 @@
 //! The one function that launches.
+//!
+//! Its steps are written for lists. A direct call inlines them over lists of one, which folds
+//! their loops away.
 #![allow(unsafe_code)]
 
 use std::panic::Location;
@@ -7,8 +10,7 @@ use std::thread;
 use std::time::Instant;
 
 use cudarc::driver::CudaStream;
-use nccl_sys::ncclResult_t;
-use smallvec::SmallVec;
+use nccl_sys::{Version, ncclResult_t};
 
 use super::helper::Backoff;
 use super::lane::Lane;
@@ -20,9 +22,6 @@ use crate::operations::{AnyCall, Enqueue, Site};
 use crate::values::element::DataType;
 use crate::values::error::{Error, Origin, Result};
 
-/// A direct call is a list of one, which stays on the stack.
-type List<T> = SmallVec<[T; 1]>;
-
 /// One call of a group.
 pub(crate) struct Entry<'e, 'a> {
     pub lane: &'e Lane,
@@ -30,6 +29,8 @@ pub(crate) struct Entry<'e, 'a> {
     pub location: &'static Location<'static>,
     pub sequence: u64,
     pub capturing: bool,
+    /// The caller has more to put on the stream, and will place the marker behind that.
+    pub continues: bool,
     /// Room for [`Hold::acquire`].
     homes: [Option<Arc<CudaStream>>; 2],
 }
@@ -47,6 +48,7 @@ impl<'e, 'a> Entry<'e, 'a> {
             location,
             sequence: 0,
             capturing: false,
+            continues: false,
             homes: [None, None],
         }
     }
@@ -62,6 +64,20 @@ struct Track<'e> {
     first: &'static str,
     sequence: u64,
     capturing: bool,
+    continues: bool,
+}
+
+impl<'e> Track<'e> {
+    #[inline]
+    fn of(entry: &Entry<'e, '_>) -> Self {
+        Self {
+            lane: entry.lane,
+            first: entry.call.signature.name,
+            sequence: entry.sequence,
+            capturing: entry.capturing,
+            continues: entry.continues,
+        }
+    }
 }
 
 /// A call whose buffers are held.
@@ -81,70 +97,113 @@ enum Failure {
 }
 
 /// Launches admitted entries as one group, and returns once their kernels are in their streams.
+#[inline(always)]
 pub(crate) fn launch(entries: &mut [Entry<'_, '_>]) -> Result<()> {
-    let mut tracks = List::<Track<'_>>::new();
+    let [entry] = entries else {
+        return launch_many(entries);
+    };
+    let tracks = [Track::of(entry)];
+    let outcome = {
+        let gates = [entry.lane.shared.gate(tracks[0].first)?];
+        let locked = Locked {
+            tracks: &tracks,
+            gates: &gates,
+        };
+        locked.launch(std::slice::from_mut(entry), &mut [None])
+    };
+    outcome.map_err(|failure| failure.settle(&tracks))
+}
+
+#[inline(never)]
+fn launch_many(entries: &mut [Entry<'_, '_>]) -> Result<()> {
+    let mut tracks = Vec::<Track<'_>>::new();
     for entry in entries.iter() {
-        let (lane, first) = (entry.lane, entry.call.signature.name);
-        let is_same = |track: &Track<'_>| {
-            Arc::ptr_eq(&track.lane.shared, &lane.shared) && track.lane.visible() == lane.visible()
+        let is_same = |Track { lane, .. }: &Track<'_>| {
+            Arc::ptr_eq(&lane.shared, &entry.lane.shared) && lane.visible() == entry.lane.visible()
         };
         if !tracks.iter().any(is_same) {
-            tracks.push(Track {
-                lane,
-                first,
-                sequence: entry.sequence,
-                capturing: entry.capturing,
-            });
+            tracks.push(Track::of(entry));
         }
     }
     if tracks.is_empty() {
         return Ok(());
     }
+    // One order for all threads, so that two groups cannot deadlock.
+    tracks.sort_by_key(|track| {
+        (
+            Arc::as_ptr(&track.lane.shared.family),
+            Arc::as_ptr(&track.lane.shared),
+        )
+    });
+    Locked::refuse_mixtures(&tracks)?;
     let outcome = {
-        let group = Locked::new(&mut tracks)?;
-        group
-            .shareds()
-            .zip(group.tracks)
-            .for_each(|(shared, track)| shared.progress.enter_launch(track.sequence));
-        let outcome = group.run(entries);
-        group
-            .shareds()
-            .for_each(|shared| shared.progress.leave_launch());
-        outcome
-    };
-    outcome.map_err(|failure| match failure {
-        Failure::Refused(error) => error,
-        Failure::Fatal(error) => {
-            super::teardown::kill_all(tracks.iter().map(|track| &track.lane.shared), error)
+        let mut gates = Vec::<Gate<'_>>::new();
+        for Track { lane, first, .. } in &tracks {
+            if !gates.last().is_some_and(|gate| gate.guards(&lane.shared)) {
+                gates.push(lane.shared.gate(first)?);
+            }
         }
-    })
+        let mut room: Vec<_> = entries.iter().map(|_| None).collect();
+        Locked {
+            tracks: &tracks,
+            gates: &gates,
+        }
+        .launch(entries, &mut room)
+    };
+    outcome.map_err(|failure| failure.settle(&tracks))
 }
 
+impl Failure {
+    /// The locks must be free.
+    #[cold]
+    fn settle(self, tracks: &[Track<'_>]) -> Error {
+        match self {
+            Self::Refused(error) => error,
+            Self::Fatal(error) => {
+                super::teardown::kill_all(tracks.iter().map(|track| &track.lane.shared), error)
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
 struct Locked<'t, 'e> {
     tracks: &'t [Track<'e>],
-    gates: List<Gate<'e>>,
+    gates: &'t [Gate<'e>],
 }
 
 impl<'t, 'e> Locked<'t, 'e> {
-    #[inline]
-    fn new(tracks: &'t mut [Track<'e>]) -> Result<Self> {
-        if tracks.len() > 1 {
-            // One order for all threads, so that two groups cannot deadlock.
-            tracks.sort_by_key(|track| Arc::as_ptr(&track.lane.shared.family));
-            Self::refuse_mixtures(tracks)?;
+    #[inline(always)]
+    fn launch<'s>(
+        self,
+        entries: &'s mut [Entry<'e, '_>],
+        room: &mut [Option<Staged<'s>>],
+    ) -> Result<(), Failure> {
+        for Track { lane, first, .. } in self.tracks {
+            lane.shared.usable(first).map_err(Failure::Refused)?;
         }
-        let mut gates = List::<Gate<'e>>::new();
-        for track in tracks.iter() {
-            let shared = &*track.lane.shared;
-            if !gates.last().is_some_and(|gate| gate.guards(shared)) {
-                gates.push(shared.gate(track.first)?);
-            }
-            shared.usable(track.first)?;
+        for Track { lane, sequence, .. } in self.tracks {
+            lane.shared.progress.enter_launch(*sequence);
         }
-        Ok(Self { tracks, gates })
+        let outcome = self.run(entries, room);
+        for Track { lane, .. } in self.tracks {
+            lane.shared.progress.leave_launch();
+        }
+        outcome
     }
 
     fn refuse_mixtures(tracks: &[Track<'_>]) -> Result<()> {
+        if let Some([track, _]) = tracks
+            .windows(2)
+            .find(|pair| Arc::ptr_eq(&pair[0].lane.shared, &pair[1].lane.shared))
+        {
+            let feature = "a group with several streams for one communicator";
+            track
+                .lane
+                .shared
+                .caller("group")
+                .require_version(feature, Version::new(2, 13, 4))?;
+        }
         let mixes = |property: fn(&Track<'_>) -> bool| {
             tracks
                 .iter()
@@ -162,159 +221,153 @@ impl<'t, 'e> Locked<'t, 'e> {
         )))
     }
 
-    fn shareds(&self) -> impl Iterator<Item = &'e Shared> {
+    fn shareds(self) -> impl Iterator<Item = &'e Shared> + use<'t, 'e> {
         self.tracks.iter().map(|track| &*track.lane.shared)
     }
 
-    #[inline]
-    fn gate(&self, shared: &Shared) -> &Gate<'e> {
+    #[inline(always)]
+    fn gate(self, shared: &Shared) -> &'t Gate<'e> {
         self.gates
             .iter()
             .find(|gate| gate.guards(shared))
             .expect("every communicator is locked")
     }
 
-    /// Runs driver calls for `lane`. A lone lane's context is still current from its admission.
-    #[inline]
-    fn on<T>(
-        &self,
-        lane: &Lane,
-        name: &'static str,
-        work: impl FnOnce() -> DriverResult<T>,
-    ) -> Result<T> {
-        let bound = if self.tracks.len() > 1 {
+    /// A lone lane's context is still current from its admission.
+    #[inline(always)]
+    fn bind(self, lane: &Lane) -> DriverResult<()> {
+        if self.tracks.len() > 1 {
             cuda::bind(&lane.shared.context)
         } else {
             Ok(())
-        };
-        bound
-            .and_then(|()| work())
-            .map_err(|error| lane.shared.origin(name).cuda(error))
+        }
     }
 
-    fn run(&self, entries: &mut [Entry<'e, '_>]) -> Result<(), Failure> {
+    #[inline(always)]
+    fn run<'s>(
+        self,
+        entries: &'s mut [Entry<'e, '_>],
+        staged: &mut [Option<Staged<'s>>],
+    ) -> Result<(), Failure> {
         let grouped = entries.len() > 1 || entries[0].call.compound;
-        let mut staged = List::with_capacity(entries.len());
-        for entry in entries {
-            staged.push(self.stage(entry).map_err(Failure::Refused)?);
+        for (entry, room) in entries.iter_mut().zip(&mut *staged) {
+            self.stage(entry, room).map_err(Failure::Refused)?;
         }
         self.bridge(|visible, private| (visible, private))
             .map_err(Failure::Refused)?;
 
-        let launched = match if grouped {
-            self.enqueue_group(&staged)
-        } else {
-            self.enqueue(&staged[0])
-        } {
-            Ok(Status::Done) => Ok(()),
+        let launched = match &*staged {
+            [Some(lone)] if !grouped => self.enqueue(lone),
+            _ => self.enqueue_group(staged),
+        };
+        let launched = match launched {
+            Ok(Status::Done) => return self.release(staged).map_err(Failure::Fatal),
             Ok(Status::InProgress) => self.await_workers().map_err(Failure::Fatal),
             Err(error) if !grouped && self.is_harmless(&error) => Err(Failure::Refused(error)),
             Err(error) => Err(Failure::Fatal(error)),
         };
-        if launched.is_err() {
-            // NCCL's error paths can leave another GPU selected.
-            let _ = cuda::bind(&staged[0].lane.shared.context);
-        }
+        // NCCL's error paths can leave another GPU selected.
+        let _ = cuda::bind(&self.tracks[0].lane.shared.context);
         // After a failure too, since part of the work may be in the streams.
-        let released = self.release(&mut staged).map_err(Failure::Fatal);
+        let released = self.release(staged).map_err(Failure::Fatal);
         launched.and(released)
     }
 
-    #[inline]
-    fn stage<'s>(&self, entry: &'s mut Entry<'e, '_>) -> Result<Staged<'s>> {
+    #[inline(always)]
+    fn stage<'s>(self, entry: &'s mut Entry<'e, '_>, room: &mut Option<Staged<'s>>) -> Result<()> {
         let (lane, is_empty) = (entry.lane, entry.call.is_empty());
+        let has_input = entry.call.input.is_some();
         let (shared, call, [input_home, output_home]) =
             (&*lane.shared, &mut *entry.call, &mut entry.homes);
-        let (name, data_type) = (
-            call.signature.name,
-            call.signature.data_type.unwrap_or(DataType::U8),
-        );
-        let comm = shared.handle(self.gate(shared), name)?;
-        let copied = call
-            .output
-            .as_ref()
-            .filter(|_| call.copies_output && !is_empty)
-            .map(|output| output.bytes());
-        let enqueue: Option<&dyn Enqueue> = (!is_empty).then_some(&call.enqueue);
-        let (input, output) = (call.input.as_mut(), call.output.as_mut());
-        self.on(lane, name, move || {
-            let input = input
-                .map(|operand| Hold::acquire(operand, input_home, lane))
-                .transpose()?;
-            let output = output
-                .map(|operand| Hold::acquire(operand, output_home, lane))
-                .transpose()?;
-            let written = output
-                .as_ref()
-                .or(input.as_ref())
-                .map_or(0, |hold| hold.address);
-            // SAFETY: the output is held, and `bytes` is its size.
-            let copy = copied
-                .map(|bytes| unsafe { StreamCopy::new(written, bytes, lane.visible()) })
-                .transpose()?;
-            let read = copy
-                .as_ref()
-                .map(StreamCopy::address)
-                .or(input.as_ref().map(|hold| hold.address));
-            let site = Site {
+        let name = call.signature.name;
+        let failed = |error| shared.origin(name).cuda(error);
+        self.bind(lane).map_err(failed)?;
+        let stream = shared
+            .fences
+            .launch_stream(lane.visible())
+            .map_err(failed)?;
+        let Staged {
+            site, holds, copy, ..
+        } = room.insert(Staged {
+            lane,
+            site: Site {
                 caller: shared.caller(name),
-                comm,
-                stream: shared.fences.launch_stream(lane.visible())?.raw().cast(),
+                comm: shared.handle(self.gate(shared), name)?,
+                stream: stream.raw().cast(),
                 rank: shared.rank,
                 size: shared.size,
-                data_type,
-                input: read.unwrap_or(written),
-                output: written,
-            };
-            Ok(Staged {
-                lane,
-                site,
-                enqueue,
-                holds: [input, output],
-                copy,
-            })
-        })
-    }
-
-    /// Orders each per-thread stream with the private one that stands in for it. `earlier_later`
-    /// says which way.
-    #[inline]
-    fn bridge(
-        &self,
-        earlier_later: for<'s> fn(StreamRef<'s>, StreamRef<'s>) -> (StreamRef<'s>, StreamRef<'s>),
-    ) -> Result<()> {
-        for Track { lane, first, .. } in self
-            .tracks
-            .iter()
-            .filter(|track| track.lane.visible().is_per_thread())
-        {
-            let fences = &lane.shared.fences;
-            self.on(lane, first, || {
-                let (earlier, later) =
-                    earlier_later(lane.visible(), fences.launch_stream(lane.visible())?);
-                fences.order(earlier, later)
-            })?;
+                data_type: call.signature.data_type.unwrap_or(DataType::U8),
+                input: 0,
+                output: 0,
+            },
+            enqueue: (!is_empty).then_some(&call.enqueue),
+            holds: [None, None],
+            copy: None,
+        });
+        if let Some(input) = &mut call.input {
+            site.input = Hold::acquire(input, input_home, lane, &mut holds[0]).map_err(failed)?;
+            site.output = site.input;
+        }
+        if let Some(output) = &mut call.output {
+            let bytes = output.bytes();
+            site.output =
+                Hold::acquire(output, output_home, lane, &mut holds[1]).map_err(failed)?;
+            if call.copies_output && !is_empty {
+                // SAFETY: the output is held, and `bytes` is its size.
+                let made = unsafe { StreamCopy::new(site.output, bytes, lane.visible()) };
+                site.input = copy.insert(made.map_err(failed)?).address();
+            } else if !has_input {
+                site.input = site.output;
+            }
         }
         Ok(())
     }
 
-    #[inline]
-    fn enqueue(&self, staged: &Staged<'_>) -> Result<Status> {
-        self.on(staged.lane, staged.site.caller.origin.operation, || Ok(()))?;
-        staged
-            .enqueue
-            .map_or(Ok(Status::Done), |enqueue| enqueue(&staged.site))
+    /// Orders each per-thread stream with the private one that stands in for it. `earlier_later`
+    /// says which way.
+    #[inline(always)]
+    fn bridge(
+        self,
+        earlier_later: for<'s> fn(StreamRef<'s>, StreamRef<'s>) -> (StreamRef<'s>, StreamRef<'s>),
+    ) -> Result<()> {
+        for Track { lane, first, .. } in self.tracks {
+            if lane.visible().is_per_thread() {
+                let fences = &lane.shared.fences;
+                self.bind(lane)
+                    .and_then(|()| fences.launch_stream(lane.visible()))
+                    .map(|private| earlier_later(lane.visible(), private))
+                    .and_then(|(earlier, later)| fences.order(earlier, later))
+                    .map_err(|error| lane.shared.origin(first).cuda(error))?;
+            }
+        }
+        Ok(())
     }
 
-    fn enqueue_group(&self, staged: &[Staged<'_>]) -> Result<Status> {
-        let mut caller = staged[0].site.caller;
-        if staged.len() > 1 {
-            caller.origin.operation = "group";
-        }
+    #[inline(always)]
+    fn enqueue(
+        self,
+        Staged {
+            lane,
+            site,
+            enqueue,
+            ..
+        }: &Staged<'_>,
+    ) -> Result<Status> {
+        self.bind(lane)
+            .map_err(|error| site.caller.origin.cuda(error))?;
+        enqueue.map_or(Ok(Status::Done), |enqueue| enqueue(site))
+    }
+
+    fn enqueue_group(self, staged: &[Option<Staged<'_>>]) -> Result<Status> {
+        let Track { lane, first, .. } = self.tracks[0];
+        let caller = lane
+            .shared
+            .caller(if staged.len() > 1 { "group" } else { first });
         // SAFETY: the group is ended below on this thread, with no early exit and no user code between.
         unsafe { call!(caller, ncclGroupStart()) }?;
         let queued = staged
             .iter()
+            .flatten()
             .try_for_each(|staged| self.enqueue(staged).map(drop));
         // SAFETY: the group is open, and its communicators, streams and buffers are still held.
         let ended = unsafe { call!(caller, ncclGroupEnd()) };
@@ -328,7 +381,7 @@ impl<'t, 'e> Locked<'t, 'e> {
     }
 
     /// A lone call that NCCL refuses leaves a blocking communicator intact.
-    fn is_harmless(&self, error: &Error) -> bool {
+    fn is_harmless(self, error: &Error) -> bool {
         let Track { lane, first, .. } = self.tracks[0];
         matches!(error, Error::Nccl { code, .. } if *code == ncclResult_t::ncclInvalidArgument.0)
             && matches!(
@@ -338,7 +391,7 @@ impl<'t, 'e> Locked<'t, 'e> {
     }
 
     /// Waits until the workers of nonblocking communicators have launched, or can launch no more.
-    fn await_workers(&self) -> Result<()> {
+    fn await_workers(self) -> Result<()> {
         let mut backoff = Backoff::default();
         let may_abort = self.shareds().all(|shared| !shared.borrowed);
         for &Track { lane, first, .. } in self.tracks {
@@ -371,7 +424,7 @@ impl<'t, 'e> Locked<'t, 'e> {
 
     /// The buffers cannot be let go while a worker could still launch, so this has no limit but
     /// the watchdog's. The communicators share one job, which may be stuck on any of them.
-    fn abort_workers(&self, cause: &Error) {
+    fn abort_workers(self, cause: &Error) {
         self.shareds().for_each(|shared| {
             shared.condemn(cause);
             shared.progress.restart_clock();
@@ -390,8 +443,8 @@ impl<'t, 'e> Locked<'t, 'e> {
         });
     }
 
-    #[inline]
-    fn release(&self, staged: &mut [Staged<'_>]) -> Result<()> {
+    #[inline(always)]
+    fn release(self, staged: &mut [Option<Staged<'_>>]) -> Result<()> {
         self.bridge(|visible, private| (private, visible))?;
         for Staged {
             lane,
@@ -399,24 +452,28 @@ impl<'t, 'e> Locked<'t, 'e> {
             holds,
             copy,
             ..
-        } in staged
+        } in staged.iter_mut().filter_map(Option::as_mut)
         {
-            self.on(lane, site.caller.origin.operation, || {
-                *copy = None;
-                holds
-                    .iter_mut()
-                    .filter_map(Option::take)
-                    .try_for_each(|hold| hold.release(lane, self.tracks.len() > 1))
-            })?;
+            let failed = |error| site.caller.origin.cuda(error);
+            self.bind(lane).map_err(failed)?;
+            *copy = None;
+            for hold in holds.iter().filter_map(Option::as_ref) {
+                hold.release(lane, self.tracks.len() > 1).map_err(failed)?;
+            }
         }
         for &Track {
             lane,
             first,
             sequence,
-            ..
-        } in self.tracks.iter().filter(|track| !track.capturing)
+            capturing,
+            continues,
+        } in self.tracks
         {
-            self.on(lane, first, || lane.mark_call(sequence))?;
+            if !capturing && !continues {
+                self.bind(lane)
+                    .and_then(|()| lane.mark_call(sequence))
+                    .map_err(|error| lane.shared.origin(first).cuda(error))?;
+            }
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ pub(crate) mod ordering;
 mod progress;
 pub(crate) mod recording;
 pub(crate) mod regions;
+pub(crate) mod scratch;
 pub(crate) mod shared;
 pub(crate) mod teardown;
 pub(crate) mod wait;
@@ -28,19 +29,27 @@ use exchange::Step;
 use lane::Lane;
 use launch::Entry;
 
+/// As [`submit`], compiled once for a list of one.
+#[inline(never)]
+pub(crate) fn submit_one(entry: &mut Entry<'_, '_>) -> Result<()> {
+    submit(std::slice::from_mut(entry))
+}
+
 /// Launches `entries` as one group. `Ok` means that their kernels are in their streams.
-#[inline]
+#[inline(always)]
 pub(crate) fn submit(entries: &mut [Entry<'_, '_>]) -> Result<()> {
     let (mut checked, mut to_self, mut captured) = (false, false, false);
+    let mut admitted: Option<(&Lane, bool)> = None;
     for entry in entries.iter_mut() {
         let (shared, signature) = (&entry.lane.shared, &entry.call.signature);
-        entry.capturing = entry.lane.admit(signature.name)?;
+        entry.capturing = match admitted {
+            Some((lane, capturing)) if std::ptr::eq(lane, entry.lane) => capturing,
+            _ => entry.lane.admit(signature.name)?,
+        };
+        admitted = Some((entry.lane, entry.capturing));
         captured |= entry.capturing;
         checked |= shared.settings.check;
-        to_self |= [signature.sends(), signature.receives()]
-            .iter()
-            .flatten()
-            .any(|&(peer, _)| peer == shared.rank);
+        to_self |= signature.involves(shared.rank);
     }
     if captured {
         recording::adopt(entries)?;

@@ -1,8 +1,10 @@
 //! Ordering a launch with the other uses of its buffers and its stream.
+#![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
+use cudarc::driver::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop, result};
 use once_cell::sync::OnceCell;
 
 use super::lane::Lane;
@@ -40,26 +42,29 @@ impl Fences {
     }
 }
 
-/// A buffer's claim on the lane's stream. cudarc orders later uses and the free behind the event
-/// that its guard records when dropped, so this must last until the kernel is in the stream.
+/// What a buffer's later uses and its free must be made to wait for, once the kernel is in the
+/// stream. A buffer that is only ever used on the lane's stream needs none.
 pub(super) struct Hold<'h> {
-    pub address: u64,
-    guard: Option<SyncOnDrop<'h>>,
+    /// cudarc's event for this kind of use, if it is tracking.
+    event: Option<&'h CudaEvent>,
+    /// The lane's stream, or the buffer's own if cudarc does not order the two.
+    stream: &'h CudaStream,
+    is_fenced: bool,
     reads: bool,
-    tracked: bool,
-    /// The buffer's own stream, if cudarc does not order it with the lane's.
-    fenced: Option<&'h CudaStream>,
 }
 
 impl<'h> Hold<'h> {
-    /// `home` is room for the buffer's stream, which the guard cannot borrow from the buffer.
-    #[inline]
+    /// Makes the lane's stream wait for the buffer's earlier uses, and returns its address.
+    ///
+    /// `home` is room for the buffer's stream, which cudarc cannot borrow from the buffer.
+    #[inline(always)]
     pub(super) fn acquire(
         operand: &'h mut Operand<'_>,
         home: &'h mut Option<Arc<CudaStream>>,
         lane: &'h Lane,
-    ) -> DriverResult<Self> {
-        let (mut stream, mut fenced, mut tracked) = (&*lane.stream, None, false);
+        hold: &mut Option<Self>,
+    ) -> DriverResult<u64> {
+        let (mut stream, mut is_fenced, mut tracked) = (&*lane.stream, false, false);
         if let Some(own) = operand.stream() {
             let context = own.context();
             tracked = context.is_managing_stream_synchronization();
@@ -67,62 +72,59 @@ impl<'h> Hold<'h> {
             let is_same_context =
                 lane.foreign.is_none() && Arc::ptr_eq(context, lane.stream.context());
             // With tracking disabled, order between streams is what the user promised cudarc.
-            let needs_fence =
+            is_fenced =
                 !is_same_stream && context.is_event_tracking() && !(is_same_context && tracked);
-            if needs_fence || !is_same_context {
+            if is_fenced || !is_same_context {
                 stream = home.insert(Arc::clone(own));
-                fenced = needs_fence.then_some(stream);
                 context.check_err()?;
             }
         }
-        let (address, guard, reads) = match &mut operand.memory {
-            Memory::Raw(address) => (*address, None, false),
-            Memory::Read(view) => {
-                let (address, guard) = (*view).device_ptr(stream);
-                (address, Some(guard), true)
-            }
-            Memory::Write(view) => {
-                let (address, guard) = view.device_ptr_mut(stream);
-                (address, Some(guard), false)
-            }
+        let ((address, guard), reads) = match &mut operand.memory {
+            Memory::Raw(address) => return Ok(*address),
+            Memory::Read(view) => ((*view).device_ptr(stream), true),
+            Memory::Write(view) => (view.device_ptr_mut(stream), false),
+        };
+        // The guard would record its event when dropped, and park any error. `release` does it.
+        let event = match *ManuallyDrop::new(guard) {
+            SyncOnDrop::Record(Some((event, _))) if tracked => Some(event),
+            _ => None,
         };
         if tracked {
             stream.context().check_err()?;
         }
-        if let Some(own) = fenced {
+        if is_fenced {
             lane.shared
                 .fences
-                .order(StreamRef::of(own), lane.visible())?;
+                .order(StreamRef::of(stream), lane.visible())?;
         }
-        Ok(Self {
-            address,
-            guard,
-            reads,
-            tracked,
-            fenced,
-        })
+        if is_fenced || event.is_some() {
+            *hold = Some(Self {
+                event,
+                stream,
+                is_fenced,
+                reads,
+            });
+        }
+        Ok(address)
     }
 
-    #[inline]
-    pub(super) fn release(self, lane: &Lane, spans_streams: bool) -> DriverResult<()> {
-        if let Some(own) = self.fenced {
+    #[inline(always)]
+    pub(super) fn release(&self, lane: &Lane, spans_streams: bool) -> DriverResult<()> {
+        if self.is_fenced {
             lane.shared
                 .fences
-                .order(lane.visible(), StreamRef::of(own))?;
+                .order(lane.visible(), StreamRef::of(self.stream))?;
         }
-        let Some(SyncOnDrop::Record(Some((event, stream)))) = self.guard else {
+        let Some(event) = self.event else {
             return Ok(());
         };
-        if !self.tracked {
-            return Ok(());
-        }
         if self.reads || spans_streams {
             // cudarc keeps one event for a buffer's readers and one for its writers, so ours must
             // stand for earlier readers, and for this group's calls on its other parts.
-            stream.wait(event)?;
+            self.stream.wait(event)?;
         }
-        drop(self.guard);
-        stream.context().check_err()
+        // SAFETY: both are borrowed, and belong to the context that the launch made current.
+        unsafe { result::event::record(event.cu_event(), self.stream.cu_stream()) }
     }
 }
 
@@ -136,15 +138,15 @@ pub(crate) fn holding(
 ) -> Result<()> {
     let failed = |error| lane.shared.origin(operation).cuda(error);
     let mut homes = vec![None; operands.len()];
-    let mut holds = Vec::with_capacity(operands.len());
+    let (mut addresses, mut holds) = (Vec::with_capacity(operands.len()), Vec::new());
     for (operand, home) in operands.iter_mut().zip(&mut homes) {
-        holds.push(Hold::acquire(operand, home, lane).map_err(failed)?);
+        let mut hold = None;
+        addresses.push(Hold::acquire(operand, home, lane, &mut hold).map_err(failed)?);
+        holds.extend(hold);
     }
-    let outcome = work(&holds.iter().map(|hold| hold.address).collect::<Vec<_>>());
+    let outcome = work(&addresses);
     // After a failure too, since part of the work may be in the stream.
-    let released = holds
-        .into_iter()
-        .try_for_each(|hold| hold.release(lane, false));
+    let released = holds.iter().try_for_each(|hold| hold.release(lane, false));
     outcome.and(released.map_err(failed))
 }
 

@@ -152,6 +152,18 @@ impl Progress {
         Some(now.saturating_duration_since(first_seen.get_or_insert((obstacle, now)).1))
     }
 
+    /// Makes `stream` wait for the markers on other streams.
+    pub(crate) fn precede(&self, stream: StreamRef<'_>) -> DriverResult<()> {
+        let (markers, mut covered) = (lock(&self.markers), vec![stream.raw().addr()]);
+        for marker in markers.pending.iter().rev() {
+            if marker.stream.is_none_or(|own| !covered.contains(&own)) {
+                stream.wait(&marker.event)?;
+                covered.extend(marker.stream);
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn restart_clock(&self) {
         *lock(&self.first_seen) = None;
     }
@@ -241,25 +253,23 @@ impl Lane {
         let (progress, stream) = (&self.shared.progress, self.visible());
         if self.shared.settings.watchdog == Watchdog::Off && self.is_home && !stream.is_per_thread()
         {
-            let _ = progress.unmarked.compare_exchange(
-                0,
-                sequence,
-                Ordering::AcqRel,
-                Ordering::Relaxed,
-            );
+            // A wait that resets this afterwards places its marker behind this call too.
+            if !progress.has_unmarked_calls() {
+                progress.unmarked.store(sequence, Ordering::Release);
+            }
             return Ok(());
         }
-        progress.place(stream, self.keepsake(), sequence).map(drop)
+        self.place_marker(sequence)
     }
 
-    /// Makes waits cover what was put on the stream since its last call, as part of that call.
-    pub(crate) fn extend_last_call(&self) -> DriverResult<()> {
-        let progress = &self.shared.progress;
-        progress.place(self.visible(), self.keepsake(), 0).map(drop)
-    }
-
-    fn keepsake(&self) -> Option<Arc<CudaStream>> {
-        (!self.is_home).then(|| Arc::clone(&self.stream))
+    /// Follows a call with a marker, whatever the watchdog does.
+    #[inline]
+    pub(crate) fn place_marker(&self, sequence: u64) -> DriverResult<()> {
+        let keep = (!self.is_home).then(|| Arc::clone(&self.stream));
+        self.shared
+            .progress
+            .place(self.visible(), keep, sequence)
+            .map(drop)
     }
 
     /// Places a marker behind all that the stream holds, and returns its number.

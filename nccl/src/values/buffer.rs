@@ -56,11 +56,13 @@ pub(crate) enum Memory<'a> {
 }
 
 impl Operand<'_> {
+    #[inline]
     pub(crate) fn bytes(&self) -> usize {
         self.len * self.data_type.size()
     }
 
     /// The stream on which cudarc will free the buffer.
+    #[inline]
     pub(crate) fn stream(&self) -> Option<&Arc<CudaStream>> {
         match &self.memory {
             Memory::Read(view) => Some(view.stream()),

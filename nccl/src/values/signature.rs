@@ -46,8 +46,19 @@ impl Signature {
         }
     }
 
+    #[inline]
     pub(crate) fn is_collective(&self) -> bool {
         matches!(self.party, Party::All | Party::Root(_))
+    }
+
+    /// Whether this call sends a two-sided message to `peer`, or receives one from it.
+    #[inline]
+    pub(crate) fn involves(&self, peer: usize) -> bool {
+        match self.party {
+            Party::To(other) | Party::From(other) => other == peer,
+            Party::Exchange { to, from, .. } => to == peer || from == peer,
+            _ => false,
+        }
     }
 
     /// The peer and size in bytes of the two-sided message that this call sends.

@@ -1,0 +1,151 @@
+//! Launching a fused call: pack, communicate and unpack, as often as the scratch memory needs.
+
+use std::panic::Location;
+
+use super::plan::{self, Round};
+use crate::Comm;
+use crate::ffi::nccl::Status;
+use crate::ffi::packer::{Direction, Packer};
+use crate::operations::Site;
+use crate::submission::launch::Entry;
+use crate::submission::ordering::holding;
+use crate::submission::scratch::Scratch;
+use crate::submission::{lock, submit_one};
+use crate::values::buffer::Operand;
+use crate::values::error::{Error, Result};
+use crate::values::signature::Signature;
+
+/// A call whose buffers are checked, on a lane that is admitted.
+pub(super) struct Fusion<'c> {
+    pub comm: &'c Comm,
+    pub signature: Signature,
+    pub packs: bool,
+    pub unpacks: bool,
+    pub location: &'static Location<'static>,
+}
+
+/// Held buffers.
+#[derive(Default)]
+struct Spans {
+    addresses: Vec<u64>,
+    sizes: Vec<usize>,
+}
+
+/// An address and a size in bytes, for NCCL to work on in place.
+type Piece = (u64, usize);
+
+impl Fusion<'_> {
+    /// `enqueue` is given a site and a count for each call that NCCL is to make.
+    pub(super) fn run(
+        &self,
+        mut buffers: Vec<Operand<'_>>,
+        enqueue: impl Fn(&Site, usize) -> Result<Status>,
+    ) -> Result<()> {
+        let lane = &self.comm.lane;
+        let sizes: Vec<_> = buffers.iter().map(Operand::bytes).collect();
+        let mut small = Spans::default();
+        small.sizes.reserve(sizes.len());
+        small
+            .sizes
+            .extend(sizes.iter().filter(|&&size| plan::is_small(size)));
+        let rounds = plan::rounds(&small.sizes);
+        let packed = rounds.last().map_or(0, |round| round.buffers.end);
+        small.addresses.reserve(packed);
+
+        holding(lane, self.signature.name, &mut buffers, |addresses| {
+            let mut pieces = Vec::with_capacity(sizes.len() - packed + 1);
+            for (&address, &size) in addresses.iter().zip(&sizes) {
+                if plan::is_small(size) && small.addresses.len() < packed {
+                    small.addresses.push(address);
+                } else if size > 0 {
+                    pieces.push((address, size));
+                }
+            }
+            if rounds.is_empty() {
+                return self.communicate(&pieces, false, &enqueue).map(drop);
+            }
+            let mut scratch = lock(&self.comm.owner.scratch);
+            let packer =
+                Scratch::acquire(&mut scratch, lane).map_err(|error| self.failed(error))?;
+            for (index, round) in rounds.iter().enumerate() {
+                pieces.push((packer.scratch(), round.bytes));
+                let outcome = self.round(packer, &small, round, &pieces, &enqueue);
+                let marked = lane.place_marker(*outcome.as_ref().unwrap_or(&0));
+                match outcome.and(marked.map_err(|error| self.failed(error))) {
+                    // The direct buffers went with the first round.
+                    Ok(()) => pieces.clear(),
+                    Err(error) if index == 0 && !matches!(error, Error::Cuda { .. }) => {
+                        return Err(error);
+                    }
+                    // The peers may have part of the result, so this rank cannot just try again.
+                    Err(error) => return Err(lane.shared.kill(error)),
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Returns the call's sequence number.
+    fn round(
+        &self,
+        packer: &Packer,
+        Spans { addresses, sizes }: &Spans,
+        Round { buffers, .. }: &Round,
+        pieces: &[Piece],
+        enqueue: impl Fn(&Site, usize) -> Result<Status>,
+    ) -> Result<u64> {
+        let (addresses, sizes) = (&addresses[buffers.clone()], &sizes[buffers.clone()]);
+        let copy = |direction| {
+            // SAFETY: the buffers are held, the scratch memory is acquired, and a round fits it.
+            unsafe { packer.copy(direction, addresses, sizes, self.comm.lane.visible()) }
+                .map_err(|error| self.failed(error))
+        };
+        if self.packs {
+            copy(Direction::Pack)?;
+        }
+        let sequence = self.communicate(pieces, true, enqueue)?;
+        if self.unpacks {
+            copy(Direction::Unpack)?;
+        }
+        Ok(sequence)
+    }
+
+    fn communicate(
+        &self,
+        pieces: &[Piece],
+        continues: bool,
+        enqueue: impl Fn(&Site, usize) -> Result<Status>,
+    ) -> Result<u64> {
+        let lane = &self.comm.lane;
+        let each = |at: &Site| {
+            let shift = at.data_type.size().ilog2();
+            for &(address, bytes) in pieces {
+                enqueue(
+                    &Site {
+                        input: address,
+                        output: address,
+                        ..*at
+                    },
+                    bytes >> shift,
+                )?;
+            }
+            Ok(Status::Done)
+        };
+        let mut call = lane
+            .shared
+            .rules()
+            .call(self.signature, None, None, each)?
+            .compound(true);
+        let mut entry = Entry::new(lane, &mut call, self.location);
+        entry.continues = continues;
+        submit_one(&mut entry).map(|()| entry.sequence)
+    }
+
+    fn failed(&self, error: cudarc::driver::DriverError) -> Error {
+        self.comm
+            .lane
+            .shared
+            .origin(self.signature.name)
+            .cuda(error)
+    }
+}
