@@ -1,5 +1,5 @@
 // What a C programmer would write by hand. It is given the functions of the very NCCL and driver
-// that the Rust side uses, so it needs no header. Each loop returns the first failure's code.
+// that the Rust side uses, so it needs no header. Each loop returns 0 unless a call fails.
 #include <stddef.h>
 #include <stdint.h>
 
@@ -15,6 +15,8 @@ struct table {
 
 struct rank {
     void *comm, *stream, *pack_kernel;
+    // Null, or an event to record behind each call as a watchdog must.
+    void *marker;
     int (*all_reduce)(uint64_t, uint64_t, size_t, int, int, void *, void *);
     int (*broadcast)(uint64_t, uint64_t, size_t, int, int, void *, void *);
     int (*group_start)(void);
@@ -26,25 +28,45 @@ struct rank {
     int (*launch_graph)(void *, void *);
     int (*launch_kernel)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                          void *, void **, void **);
+    int (*record_event)(void *, void *);
+    int (*wait_event)(void *, void *, unsigned);
+    int (*is_capturing)(void *, int *);
 };
 
 #define TRY(call) do { int status = (call); if (status != 0) return status; } while (0)
 
+static int mark(const struct rank *r) { return r->marker ? r->record_event(r->marker, r->stream) : 0; }
+
+static int sum(const struct rank *r, uint64_t src, uint64_t dst, size_t count) {
+    return r->all_reduce(src, dst, count, FLOAT32, SUM, r->comm, r->stream);
+}
+
 int c_all_reduce(const struct rank *r, uint64_t src, uint64_t dst, size_t count, size_t times) {
-    while (times--) TRY(r->all_reduce(src, dst, count, FLOAT32, SUM, r->comm, r->stream));
+    while (times--) TRY(sum(r, src, dst, count) || mark(r));
+    return 0;
+}
+
+// The driver calls that a safe call makes on a tracked buffer.
+int c_tracked(const struct rank *r, uint64_t buf, size_t count, void *read, void *written, size_t times) {
+    while (times--) {
+        int capturing;
+        TRY(r->is_capturing(r->stream, &capturing));
+        TRY(r->wait_event(r->stream, read, 0) || r->wait_event(r->stream, written, 0));
+        TRY(sum(r, buf, buf, count) || r->record_event(written, r->stream) || mark(r));
+    }
     return 0;
 }
 
 int c_broadcast(const struct rank *r, uint64_t buf, size_t count, size_t times) {
-    while (times--) TRY(r->broadcast(buf, buf, count, FLOAT32, 0, r->comm, r->stream));
+    while (times--) TRY(r->broadcast(buf, buf, count, FLOAT32, 0, r->comm, r->stream) || mark(r));
     return 0;
 }
 
 int c_group(const struct rank *r, const uint64_t *bufs, const size_t *counts, size_t n, size_t times) {
     while (times--) {
         TRY(r->group_start());
-        for (size_t i = 0; i < n; i++) TRY(c_all_reduce(r, bufs[i], bufs[i], counts[i], 1));
-        TRY(r->group_end());
+        for (size_t i = 0; i < n; i++) TRY(sum(r, bufs[i], bufs[i], counts[i]));
+        TRY(r->group_end() || mark(r));
     }
     return 0;
 }
@@ -74,7 +96,7 @@ int c_packed(const struct rank *r, const uint64_t *bufs, const size_t *counts, s
     while (times--) {
         uint64_t end = scratch, again = scratch;
         TRY(copy(r, bufs, counts, n, &end, 0));
-        TRY(c_all_reduce(r, scratch, scratch, (end - scratch) / sizeof(float), 1));
+        TRY(sum(r, scratch, scratch, (end - scratch) / sizeof(float)));
         TRY(copy(r, bufs, counts, n, &again, 1));
     }
     return 0;

@@ -2,24 +2,35 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::rc::Rc;
 
-use cudarc::driver::{CudaSlice, CudaView, DevicePtr, result, sys};
+use cudarc::driver::{CudaEvent, CudaSlice, CudaView, DevicePtr, result, sys};
 use nccl::Comm;
 
 use crate::Result;
 
 type Pointer = *const c_void;
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Rank {
     handles: [Pointer; 3],
+    marker: sys::CUevent,
     nccl: [Pointer; 4],
-    driver: [Pointer; 6],
+    driver: [Pointer; 9],
 }
 
 #[link(name = "baseline", kind = "static")]
 unsafe extern "C" {
     fn c_all_reduce(r: &Rank, src: u64, dst: u64, count: usize, times: usize) -> c_int;
+    fn c_tracked(
+        r: &Rank,
+        buf: u64,
+        count: usize,
+        read: sys::CUevent,
+        written: sys::CUevent,
+        times: usize,
+    ) -> c_int;
     fn c_broadcast(r: &Rank, buf: u64, count: usize, times: usize) -> c_int;
     fn c_group(r: &Rank, bufs: *const u64, counts: *const usize, n: usize, times: usize) -> c_int;
     fn c_packed(
@@ -84,20 +95,25 @@ impl Spans {
 pub struct Baseline<'c> {
     rank: Rank,
     comm: &'c Comm,
+    /// The marker, and a tracked buffer's two.
+    events: Rc<[CudaEvent; 3]>,
 }
 
 impl<'c> Baseline<'c> {
     pub fn new(comm: &'c Comm) -> Result<Self> {
         const PTX: &str = concat!(include_str!("../../nccl/src/ffi/pack.ptx"), "\0");
-        const DRIVER: [&str; 6] = [
+        const DRIVER: [&str; 9] = [
             "cuStreamBeginCapture_v2",
             "cuStreamEndCapture",
             "cuGraphInstantiateWithFlags",
             "cuGraphDestroy",
             "cuGraphLaunch",
             "cuLaunchKernel",
+            "cuEventRecord",
+            "cuStreamWaitEvent",
+            "cuStreamIsCapturing",
         ];
-        let (api, mut driver) = (nccl::sys::load()?.api(), [std::ptr::null(); 6]);
+        let (api, mut driver) = (nccl::sys::load()?.api(), [std::ptr::null(); 9]);
         comm.stream().context().bind_to_thread()?;
         // SAFETY: cudarc keeps the driver loaded, only addresses are read, and the PTX ends with a NUL.
         let kernel = unsafe {
@@ -121,9 +137,33 @@ impl<'c> Baseline<'c> {
                 api.ncclGroupStart as _,
                 api.ncclGroupEnd as _,
             ],
+            marker: null_mut(),
             driver,
         };
-        Ok(Self { rank, comm })
+        let event = || comm.stream().context().new_event(None);
+        Ok(Self {
+            rank,
+            comm,
+            events: Rc::new([event()?, event()?, event()?]),
+        })
+    }
+
+    /// The same loops with an event recorded behind each call, which is the watchdog's technique.
+    pub fn watched(&self) -> Self {
+        Self {
+            rank: Rank {
+                marker: self.events[0].cu_event(),
+                ..self.rank
+            },
+            comm: self.comm,
+            events: Rc::clone(&self.events),
+        }
+    }
+
+    pub fn enqueue_tracked(&self, buf: Span, times: usize) -> Result {
+        let (read, written) = (self.events[1].cu_event(), self.events[2].cu_event());
+        // SAFETY: the span vouches for its memory, and this value keeps the events.
+        checked(unsafe { c_tracked(&self.rank, buf.address, buf.count, read, written, times) })
     }
 
     pub fn enqueue_all_reduce(&self, src: Span, dst: Span, times: usize) -> Result {
@@ -225,6 +265,6 @@ fn checked(status: c_int) -> Result {
     if status == 0 {
         Ok(())
     } else {
-        Err(format!("the C loop failed with code {status}").into())
+        Err("a call in the C loop failed".into())
     }
 }

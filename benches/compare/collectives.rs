@@ -4,7 +4,7 @@ use nccl::{Graph, MemoryKind, ReduceOp};
 
 use crate::Result;
 use crate::baseline::Span;
-use crate::race::Target;
+use crate::race::{Contest, Target};
 use crate::team::{Member, size_name};
 
 const LARGEST: usize = 256 << 20;
@@ -21,34 +21,35 @@ pub fn plain(rank: &Member<'_>) -> Result {
             Target::Time(Some(1.1))
         };
         let times = if bytes == LARGEST { 10 } else { 100 };
-        let [ours, c] = rank.race(
+        let watched = rank.c.watched();
+        let all_reduce = rank.race(
             times,
             [
                 &mut || rank.repeat(times, || comm.all_reduce(&src, &mut dst, ReduceOp::Sum)),
                 &mut || rank.c.all_reduce(c_src, c_dst, times),
+                &mut || watched.all_reduce(c_src, c_dst, times),
             ],
         )?;
-        rank.report(
-            &format!("all-reduce, {}", size_name(bytes)),
-            &ours,
-            "C",
-            &c,
-            target,
-        );
-        let [ours, c] = rank.race(
+        let broadcast = rank.race(
             times,
             [
                 &mut || rank.repeat(times, || comm.broadcast(&mut dst, 0)),
                 &mut || rank.c.broadcast(c_dst, times),
+                &mut || watched.broadcast(c_dst, times),
             ],
         )?;
-        rank.report(
-            &format!("broadcast, {}", size_name(bytes)),
-            &ours,
-            "C",
-            &c,
-            target,
-        );
+        for (name, [ours, theirs, in_c]) in [("all-reduce", &all_reduce), ("broadcast", &broadcast)]
+        {
+            let work = &format!("{name}, {}", size_name(bytes));
+            rank.report(Contest {
+                work,
+                ours,
+                against: "C",
+                theirs,
+                target,
+                in_c: Some(in_c),
+            });
+        }
     }
     Ok(())
 }
@@ -88,14 +89,14 @@ pub fn replayed(rank: &Member<'_>) -> Result {
             &mut || c_graph.replay(TIMES),
         ],
     )?;
-    rank.report(&work, &ours, "C, eager", &eager, Target::Speed(Some(4.0)));
-    rank.report(
-        "the same technique in C",
-        &same,
-        "C, eager",
-        &eager,
-        Target::Speed(None),
-    );
+    rank.report(Contest {
+        work: &work,
+        ours: &ours,
+        against: "C, eager",
+        theirs: &eager,
+        target: Target::Speed(Some(4.0)),
+        in_c: Some(&same),
+    });
     Ok(())
 }
 
@@ -127,19 +128,13 @@ pub fn registered(rank: &Member<'_>) -> Result {
             &mut || rank.c.all_reduce(c_src, c_dst, TIMES),
         ],
     )?;
-    rank.report(
-        &work,
-        &ours,
-        "C, plain memory",
-        &plain,
-        Target::Speed(Some(1.25)),
-    );
-    rank.report(
-        "the same technique in C",
-        &same,
-        "C, plain memory",
-        &plain,
-        Target::Speed(None),
-    );
+    rank.report(Contest {
+        work: &work,
+        ours: &ours,
+        against: "C, plain memory",
+        theirs: &plain,
+        target: Target::Speed(Some(1.25)),
+        in_c: Some(&same),
+    });
     Ok(())
 }

@@ -5,29 +5,28 @@ use nccl::{MemoryKind, ReduceOp};
 
 use crate::Result;
 use crate::baseline::{Span, Spans};
-use crate::race::{Target, resident_kib};
+use crate::race::{Contest, Target, resident_kib};
 use crate::team::{Member, size_name};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-const TIMES: usize = 20;
+const TIMES: usize = 40;
 
 /// So many buffers of so many bytes.
 type Mix = [(usize, usize)];
 
-const MIXES: [&Mix; 13] = [
+const MIXES: [&Mix; 12] = [
     &[(1, 16)],
     &[(8, 16 * KIB)],
-    &[(16, 16 * KIB)],
-    &[(16, 128 * KIB)],
-    &[(32, 128 * KIB)],
+    &[(31, 16 * KIB)],
+    &[(32, 64 * KIB)],
+    &[(200, 64 * KIB)],
     &[(200, 128 * KIB)],
     &[(200, 256 * KIB)],
     &[(64, MIB)],
     &[(4, 32 * MIB)],
     &[(1000, 100)],
-    &[(16, 4 * KIB), (2, 32 * MIB)],
-    &[(16, 128 * KIB), (16, MIB)],
+    &[(32, 64 * KIB), (16, MIB)],
     &[(96, 3 * KIB), (24, 9 * MIB)],
 ];
 
@@ -77,56 +76,50 @@ pub fn headline(rank: &Member<'_>) -> Result {
             },
         ],
     )?;
-    rank.report(
-        "200 × 16 KiB, fused",
-        &ours,
-        "one C group",
-        &group,
-        Target::Speed(Some(5.0)),
-    );
-    for (work, times) in [
-        ("the same technique in C", same),
-        ("fused, tracked", tracked),
-        ("in a bucket", bucket),
+    for (work, ours, least, in_c) in [
+        ("200 × 16 KiB, fused", &ours, Some(5.0), Some(&same)),
+        ("the same, tracked", &tracked, None, None),
+        ("the same, in a bucket", &bucket, None, None),
     ] {
-        rank.report(work, &times, "one C group", &group, Target::Speed(None));
+        rank.report(Contest {
+            work,
+            ours,
+            against: "one C group",
+            theirs: &group,
+            target: Target::Speed(least),
+            in_c,
+        });
     }
     Ok(())
 }
 
 pub fn mixes(rank: &Member<'_>) -> Result {
-    let scratch = rank.ones(256 * MIB)?;
+    let watched = rank.c.watched();
     for mix in MIXES {
         let mut buffers = allocate(rank, mix)?;
         // SAFETY: the buffers outlive the race, which ends with a wait.
-        let (spans, c_scratch) = unsafe { (Spans::of(&buffers), Span::of(&scratch.as_view())) };
-        let [ours, group, packed] = rank.race(
+        let spans = unsafe { Spans::of(&buffers) };
+        let [ours, theirs, in_c] = &rank.race(
             TIMES,
             [
                 &mut || fuse(rank, &mut buffers),
                 &mut || rank.c.group(&spans, TIMES),
-                &mut || rank.c.packed(&spans, c_scratch, TIMES),
+                &mut || watched.group(&spans, TIMES),
             ],
         )?;
         let parts: Vec<_> = mix
             .iter()
             .map(|&(count, bytes)| format!("{count} × {}", size_name(bytes)))
             .collect();
-        let work = format!("{}, fused", parts.join(" and "));
-        rank.report(
-            &work,
-            &ours,
-            "one C group",
-            &group,
-            Target::Time(Some(1.05)),
-        );
-        rank.report(
-            "  TUNING",
-            &packed,
-            "one C group",
-            &group,
-            Target::Time(None),
-        );
+        let work = &format!("{}, fused", parts.join(" and "));
+        rank.report(Contest {
+            work,
+            ours,
+            against: "one C group",
+            theirs,
+            target: Target::Time(Some(1.05)),
+            in_c: Some(in_c),
+        });
     }
     Ok(())
 }
@@ -155,6 +148,13 @@ pub fn growth(rank: &Member<'_>) -> Result {
         after.0 - before.0,
         before.1 - after.1
     );
-    rank.report(&work, &many, "200 of them", &few, Target::Time(Some(10.0)));
+    rank.report(Contest {
+        work: &work,
+        ours: &many,
+        against: "200 of them",
+        theirs: &few,
+        target: Target::Time(Some(10.0)),
+        in_c: None,
+    });
     Ok(())
 }

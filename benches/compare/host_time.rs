@@ -6,7 +6,7 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use nccl::{Comm, ReduceOp, UniqueId, Watchdog};
 
 use crate::baseline::{Baseline, Span};
-use crate::race::{HEADER, Target, race, resident_kib, row};
+use crate::race::{Contest, HEADER, Target, race, resident_kib};
 use crate::{Result, untracked_stream};
 
 const ROUNDS: usize = 501;
@@ -66,11 +66,25 @@ pub fn run() -> Result {
             .synchronize()
             .and_then(|()| tracked.synchronize())?)
     };
-    let [c, on, off, cudarc, tracked_on, tracked_off] = race(
+    let c_watched = c.watched();
+    let [
+        c_on,
+        c_tracked_on,
+        c_tracked_off,
+        c,
+        on,
+        off,
+        cudarc,
+        tracked_on,
+        tracked_off,
+    ] = race(
         ROUNDS,
         CALLS,
         wait,
         [
+            &mut || c_watched.enqueue_all_reduce(span, span, CALLS),
+            &mut || c_watched.enqueue_tracked(span, CALLS),
+            &mut || c.enqueue_tracked(span, CALLS),
             &mut || c.enqueue_all_reduce(span, span, CALLS),
             &mut || watched.call(CALLS),
             &mut || unwatched.call(CALLS),
@@ -87,34 +101,48 @@ pub fn run() -> Result {
         ],
     )?;
     println!("\nHost time for each call: one rank, in place\n\n{HEADER}");
-    println!(
-        "{}",
-        row("all-reduce", &on, "C", &c, Target::Extra(Some(0.6)))
-    );
-    println!(
-        "{}",
-        row("watchdog off", &off, "C", &c, Target::Extra(Some(0.2)))
-    );
-    println!(
-        "{}",
-        row(
+    for (work, ours, (against, theirs), target, in_c) in [
+        (
+            "all-reduce",
+            &on,
+            ("C", &c),
+            Target::Extra(Some(0.6)),
+            Some(&c_on),
+        ),
+        (
+            "watchdog off",
+            &off,
+            ("C", &c),
+            Target::Extra(Some(0.2)),
+            None,
+        ),
+        (
             "tracked",
             &tracked_on,
-            "cudarc::nccl",
-            &cudarc,
-            Target::Time(Some(1.3))
-        )
-    );
-    println!(
-        "{}",
-        row(
+            ("cudarc::nccl", &cudarc),
+            Target::Time(Some(1.3)),
+            Some(&c_tracked_on),
+        ),
+        (
             "tracked, watchdog off",
             &tracked_off,
-            "cudarc::nccl",
-            &cudarc,
-            Target::Time(Some(1.1))
-        )
-    );
+            ("cudarc::nccl", &cudarc),
+            Target::Time(Some(1.1)),
+            Some(&c_tracked_off),
+        ),
+    ] {
+        println!(
+            "{}",
+            Contest {
+                work,
+                ours,
+                against,
+                theirs,
+                target,
+                in_c
+            }
+        );
+    }
 
     const TENTH: usize = 100_000;
     let mut other = Caller::new(&untracked, Watchdog::default())?;
@@ -133,16 +161,15 @@ pub fn run() -> Result {
             })
         }],
     )?;
-    println!(
-        "{}",
-        row(
-            "a million calls",
-            &million,
-            "100,000 at a time",
-            &tenths,
-            Target::Time(None)
-        )
-    );
+    let million = Contest {
+        work: "a million calls",
+        ours: &million,
+        against: "100,000 at a time",
+        theirs: &tenths,
+        target: Target::Time(None),
+        in_c: None,
+    };
+    println!("{million}");
     println!(
         "\nThose millions grew the process by {} KiB.",
         resident_kib()? - before

@@ -42,40 +42,61 @@ pub enum Target {
     Speed(Option<f64>),
 }
 
-pub const HEADER: &str =
-    "| Work | µs | Against | µs | Median (quartiles) | Target |\n|---|--:|---|--:|---|---|";
+pub const HEADER: &str = "| Work | µs | Against | µs | Median (quartiles) | Target | The same in C |\n|---|--:|---|--:|---|---|---|";
+
+/// What is timed, and what it is set against.
+pub struct Contest<'a> {
+    pub work: &'a str,
+    pub ours: &'a Times,
+    pub against: &'a str,
+    pub theirs: &'a Times,
+    pub target: Target,
+    /// Our technique written in C, which shows how much of a miss is the technique's.
+    pub in_c: Option<&'a Times>,
+}
+
+impl Contest<'_> {
+    /// The quartiles of the rounds' own ratios.
+    fn against_theirs(&self, times: &Times) -> [f64; 3] {
+        let compare = |(time, theirs): (&f64, &f64)| match self.target {
+            Target::Extra(_) => time - theirs,
+            Target::Time(_) => time / theirs,
+            Target::Speed(_) => theirs / time,
+        };
+        quartiles(times.0.iter().zip(&self.theirs.0).map(compare).collect())
+    }
+
+    fn mark(&self, figure: f64) -> &'static str {
+        match self.target {
+            Target::Extra(Some(most)) | Target::Time(Some(most)) if figure > most => " MISSED",
+            Target::Speed(Some(least)) if figure < least => " MISSED",
+            _ => "",
+        }
+    }
+}
 
 /// A line of the table.
-pub fn row(
-    work: impl fmt::Display,
-    ours: &Times,
-    against: &str,
-    theirs: &Times,
-    target: Target,
-) -> String {
-    let (compare, unit, bound, limit): (fn(f64, f64) -> f64, _, _, _) = match target {
-        Target::Extra(limit) => (|ours, theirs| ours - theirs, " µs more", "≤", limit),
-        Target::Time(limit) => (|ours, theirs| ours / theirs, "× the time", "≤", limit),
-        Target::Speed(limit) => (|ours, theirs| theirs / ours, "× the speed", "≥", limit),
-    };
-    let pairs = ours
-        .0
-        .iter()
-        .zip(&theirs.0)
-        .map(|(&ours, &theirs)| compare(ours, theirs));
-    let [low, median, high] = quartiles(pairs.collect());
-    let verdict = limit.map_or_else(String::new, |limit| {
-        let holds = if bound == "≥" {
-            median >= limit
-        } else {
-            median <= limit
+impl fmt::Display for Contest<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (unit, bound, limit) = match self.target {
+            Target::Extra(limit) => (" µs more", "≤", limit),
+            Target::Time(limit) => ("× the time", "≤", limit),
+            Target::Speed(limit) => ("× the speed", "≥", limit),
         };
-        format!("{bound} {limit}{}", if holds { "" } else { " MISSED" })
-    });
-    let (ours, theirs) = (quartiles(ours.0.clone())[1], quartiles(theirs.0.clone())[1]);
-    format!(
-        "| {work} | {ours:.2} | {against} | {theirs:.2} | {median:.2}{unit} ({low:.2} to {high:.2}) | {verdict} |"
-    )
+        let [ours, theirs] = [self.ours, self.theirs].map(|times| quartiles(times.0.clone())[1]);
+        let [low, median, high] = self.against_theirs(self.ours);
+        let verdict = limit.map(|limit| format!("{bound} {limit}{}", self.mark(median)));
+        let in_c = self.in_c.map(|times| self.against_theirs(times)[1]);
+        let in_c = in_c.map(|figure| format!("{figure:.2}{}", self.mark(figure)));
+        write!(
+            f,
+            "| {} | {ours:.2} | {} | {theirs:.2} | {median:.2}{unit} ({low:.2} to {high:.2}) | {} | {} |",
+            self.work,
+            self.against,
+            verdict.unwrap_or_default(),
+            in_c.unwrap_or_default()
+        )
+    }
 }
 
 fn quartiles(mut values: Vec<f64>) -> [f64; 3] {

@@ -7,7 +7,7 @@ use cudarc::driver::CudaSlice;
 use nccl::{Comm, UniqueId};
 
 use crate::baseline::Baseline;
-use crate::race::{self, HEADER, Target, Times};
+use crate::race::{self, Contest, HEADER, Times};
 use crate::{Result, untracked_stream};
 
 const ROUNDS: usize = 21;
@@ -82,9 +82,9 @@ impl Member<'_> {
         Ok(self.comm.synchronize()?)
     }
 
-    pub fn report(&self, work: &str, ours: &Times, against: &str, theirs: &Times, target: Target) {
+    pub fn report(&self, contest: Contest<'_>) {
         if self.comm.rank() == 0 {
-            println!("{}", race::row(work, ours, against, theirs, target));
+            println!("{contest}");
         }
     }
 }
