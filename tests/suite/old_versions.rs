@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use nccl::{CtaPolicy, Version};
+use nccl::{Barrier, CtaPolicy, Version};
 use nccl_harness::{Result, Suite};
 
 use crate::rig::{Rig, assert_fails, builder, loaded_is_at_least, named_case};
@@ -31,6 +31,22 @@ pub fn register(suite: &mut Suite) {
         );
         add("nonblocking_and_zero_ctas", nonblocking_and_zero_ctas);
     }
+    add(
+        Version::new(2, 12, 10),
+        "p1",
+        "two_streams_in_a_group",
+        |rig| {
+            let outcome = nccl::group(|g| {
+                g.add(&rig.comm, Barrier::new())?;
+                g.add(&rig.comm.on(&rig.side), Barrier::new())
+            });
+            assert_fails(
+                outcome,
+                "several streams for one communicator needs NCCL 2.13.4",
+            );
+            rig.assert_usable(&rig.comm)
+        },
+    );
     // The release that brought each option, and the number just below it.
     let edges = options::OPTIONS.iter().flat_map(|&(_, (minor, patch), _)| {
         [patch - 1, patch].map(|patch| Version::new(2, minor, patch))

@@ -66,7 +66,8 @@ impl CommBuilder {
             Ok(_) => Completion::of_calls(&parent.owner.home, SPLIT)?
                 .wait()
                 .map(|()| false)?,
-            Err(Error::Revoked { .. }) => true,
+            // This rank may only have heard of it, and still have kernels running.
+            Err(Error::Revoked { .. }) => parent.revoke().map(|()| true)?,
             Err(error) => return Err(error),
         };
         let descent = Descent {

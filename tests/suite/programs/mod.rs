@@ -155,7 +155,14 @@ fn execute(rig: &Rig, comm: &Comm, program: &[Launch]) -> Result {
         Ok(loaded)
     })?;
 
-    let handle = |step: &Step| if step.on_side_stream { &side } else { comm };
+    let mixes_streams = crate::rig::loaded_is_at_least(13, 4);
+    let handle = |step: &Step| {
+        if step.on_side_stream && mixes_streams {
+            &side
+        } else {
+            comm
+        }
+    };
     let mut calls: Vec<_> = loaded.iter_mut().map(|step| step.views()).collect();
     let mut remaining = &mut calls[..];
     for (index, launch) in program.iter().enumerate() {
