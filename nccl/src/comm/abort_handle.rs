@@ -32,6 +32,18 @@ impl fmt::Debug for AbortHandle {
 
 impl Comm {
     /// A handle with which any thread can abort this communicator.
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Comm, cancelled: std::sync::mpsc::Receiver<()>) {
+    /// let handle = comm.abort_handle();
+    /// std::thread::spawn(move || {
+    ///     if cancelled.recv().is_ok() {
+    ///         handle.abort();
+    ///     }
+    /// });
+    /// # }
+    /// ```
+    #[must_use = "this aborts nothing: call `abort` on the handle"]
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(Arc::downgrade(&self.lane.shared))
     }

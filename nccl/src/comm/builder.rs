@@ -28,7 +28,7 @@ use crate::values::unique_id::UniqueId;
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug, Default)]
-#[doc(alias("ncclConfig_t", "ncclCommInitRankConfig"))]
+#[doc(alias = "ncclConfig_t")]
 #[must_use]
 pub struct CommBuilder {
     pub(crate) choices: Choices,
@@ -80,6 +80,7 @@ impl CommBuilder {
     /// # Errors
     /// [`Error::Timeout`](crate::Error::Timeout) if a rank does not arrive. It is also an error if
     /// this process has joined with this id and rank before, or if two ranks share a GPU.
+    #[doc(alias = "ncclCommInitRankConfig")]
     pub fn init(
         &self,
         stream: Arc<CudaStream>,
@@ -135,6 +136,7 @@ impl CommBuilder {
     ///
     /// # Errors
     /// As [`init`](Self::init), or if there is no driver or no GPU.
+    #[doc(alias = "ncclCommInitAll")]
     pub fn all_devices(&self) -> Result<Vec<Comm>> {
         let open = |device| CudaContext::new(device).map(|context| context.default_stream());
         let streams = (0..device_count()?)

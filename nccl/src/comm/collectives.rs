@@ -12,7 +12,8 @@ use crate::values::error::Result;
 use crate::values::reduction::Reduction;
 
 /// Operations on device buffers. Each is [`run`](Self::run) with the operation of that name, and
-/// can return its errors besides those listed.
+/// can return its errors besides those listed. In a collective, all ranks pass the same count,
+/// type, operator and root.
 impl Comm {
     /// Combines every rank's `src` element by element into every rank's `dst`. Collective.
     ///
@@ -38,6 +39,17 @@ impl Comm {
     }
 
     /// Replaces every rank's `buf` with the combination of them all. Collective.
+    ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// let mut x = comm.stream().alloc_zeros::<f32>(8)?;
+    /// comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// Only those of [`run`](Self::run): `buf` may have any length.
+    #[doc(alias = "ncclAllReduce")]
     #[track_caller]
     pub fn all_reduce_in_place<T>(
         &self,
@@ -58,7 +70,7 @@ impl Comm {
     ///
     /// # Errors
     /// [`Error::RankOutOfRange`] for a bad `root`.
-    #[doc(alias = "ncclBroadcast")]
+    #[doc(alias("ncclBroadcast", "ncclBcast", "broadcast_in_place"))]
     #[track_caller]
     pub fn broadcast<T>(&self, buf: &mut impl BufferMut<T>, root: usize) -> Result<()> {
         self.run(Broadcast::in_place(buf, root))
@@ -66,9 +78,18 @@ impl Comm {
 
     /// Copies `root`'s `src` to every rank's `dst`. Other ranks' `src` is ignored. Collective.
     ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// let x = comm.stream().alloc_zeros::<f32>(8)?;
+    /// let mut y = comm.stream().alloc_zeros::<f32>(8)?;
+    /// comm.broadcast_into(Some(&x), &mut y, 0)?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::RankOutOfRange`] for a bad `root`. On the root, [`Error::MissingRootBuffer`], or
     /// [`Error::Length`] unless `src` is as long as `dst`.
+    #[doc(alias = "ncclBroadcast")]
     #[track_caller]
     pub fn broadcast_into<T>(
         &self,
@@ -106,8 +127,16 @@ impl Comm {
 
     /// Replaces `root`'s `buf` with the combination of every rank's. Collective.
     ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// let mut x = comm.stream().alloc_zeros::<f32>(8)?;
+    /// comm.reduce_in_place(&mut x, ReduceOp::Max, 0)?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::RankOutOfRange`] for a bad `root`.
+    #[doc(alias = "ncclReduce")]
     #[track_caller]
     pub fn reduce_in_place<T>(
         &self,
@@ -138,8 +167,18 @@ impl Comm {
 
     /// Fills each part `r` of `buf` from rank `r`'s part `r`. Collective.
     ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// let own = 8 * comm.rank()..8 * (comm.rank() + 1);
+    /// comm.stream().memcpy_htod(&[1.0; 8], &mut x.slice_mut(own))?;
+    /// comm.all_gather_in_place(&mut x)?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Indivisible`] unless `buf` has one equal part for each rank.
+    #[doc(alias = "ncclAllGather")]
     #[track_caller]
     pub fn all_gather_in_place<T>(&self, buf: &mut impl BufferMut<T>) -> Result<()> {
         self.run(AllGather::in_place(buf))
@@ -172,8 +211,17 @@ impl Comm {
     /// Replaces part `r` of rank `r`'s `buf` with the combination of every rank's part `r`.
     /// Collective.
     ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// comm.reduce_scatter_in_place(&mut x, ReduceOp::Avg)?;
+    /// let own = x.slice(8 * comm.rank()..8 * (comm.rank() + 1));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Indivisible`] unless `buf` has one equal part for each rank.
+    #[doc(alias = "ncclReduceScatter")]
     #[track_caller]
     pub fn reduce_scatter_in_place<T>(
         &self,
@@ -210,9 +258,19 @@ impl Comm {
 
     /// Fills each part `r` of `root`'s `buf` from rank `r`'s part `r`. Collective.
     ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// let own = 8 * comm.rank()..8 * (comm.rank() + 1);
+    /// comm.stream().memcpy_htod(&[1.0; 8], &mut x.slice_mut(own))?;
+    /// comm.gather_in_place(&mut x, 0)?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::RankOutOfRange`] for a bad `root`. [`Error::Indivisible`] unless `buf` has one
     /// equal part for each rank.
+    #[doc(alias = "ncclGather")]
     #[track_caller]
     pub fn gather_in_place<T>(&self, buf: &mut impl BufferMut<T>, root: usize) -> Result<()> {
         self.run(Gather::in_place(buf, root))
@@ -245,9 +303,18 @@ impl Comm {
 
     /// Fills part `r` of rank `r`'s `buf` from `root`'s part `r`. Collective.
     ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// comm.scatter_in_place(&mut x, 0)?;
+    /// let own = x.slice(8 * comm.rank()..8 * (comm.rank() + 1));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::RankOutOfRange`] for a bad `root`. [`Error::Indivisible`] unless `buf` has one
     /// equal part for each rank.
+    #[doc(alias = "ncclScatter")]
     #[track_caller]
     pub fn scatter_in_place<T>(&self, buf: &mut impl BufferMut<T>, root: usize) -> Result<()> {
         self.run(Scatter::in_place(buf, root))
@@ -264,7 +331,8 @@ impl Comm {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Length`] unless `dst` is as long as `src`, or [`Error::Indivisible`].
+    /// [`Error::Length`] unless `dst` is as long as `src`. [`Error::Indivisible`] unless they have
+    /// one equal part for each rank.
     #[doc(alias = "ncclAlltoAll")]
     #[track_caller]
     pub fn all_to_all<T>(&self, src: &impl Buffer<T>, dst: &mut impl BufferMut<T>) -> Result<()> {
@@ -274,8 +342,16 @@ impl Comm {
     /// Swaps part `j` of rank `i`'s `buf` with part `i` of rank `j`'s, through a temporary copy.
     /// Collective.
     ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// comm.all_to_all_in_place(&mut x)?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Indivisible`] unless `buf` has one equal part for each rank.
+    #[doc(alias = "ncclAlltoAll")]
     #[track_caller]
     pub fn all_to_all_in_place<T>(&self, buf: &mut impl BufferMut<T>) -> Result<()> {
         self.run(AllToAll::in_place(buf))
@@ -296,6 +372,7 @@ impl Comm {
     /// # Errors
     /// [`Error::Length`] unless each list has a count for every rank and adds up to its buffer's
     /// length.
+    #[doc(alias = "alltoallv")]
     #[track_caller]
     pub fn all_to_all_uneven<T>(
         &self,
@@ -321,6 +398,7 @@ impl Comm {
     ///
     /// # Errors
     /// [`Error::Length`] unless `src` holds this rank's count and `dst` the sum of all.
+    #[doc(alias = "allgatherv")]
     #[track_caller]
     pub fn all_gather_uneven<T>(
         &self,
@@ -345,6 +423,7 @@ impl Comm {
     ///
     /// # Errors
     /// [`Error::Length`] unless `dst` holds this rank's count and `src` the sum of all.
+    #[doc(alias = "reducescatterv")]
     #[track_caller]
     pub fn reduce_scatter_uneven<T>(
         &self,
@@ -405,6 +484,7 @@ impl Comm {
     ///
     /// # Errors
     /// [`Error::RankOutOfRange`] for a bad `to` or `from`.
+    #[doc(alias = "sendrecv")]
     #[track_caller]
     pub fn send_recv<T>(
         &self,
@@ -417,6 +497,13 @@ impl Comm {
     }
 
     /// Blocks the host until every rank has called it and its earlier work has finished. Collective.
+    ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// comm.barrier()?;
+    /// println!("every rank has come this far");
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// Those of [`synchronize`](Self::synchronize).

@@ -10,8 +10,8 @@ use crate::values::error::Result;
 use crate::values::reduction::{Operator, ReduceOp};
 use crate::values::signature::{Party, Signature};
 
-/// Collectives on host values. Each blocks as [`synchronize`](Self::synchronize) does, and can
-/// return its errors, so each rank needs a thread of its own.
+/// Collectives on host values. Each blocks as [`synchronize`](Self::synchronize) does, so each
+/// rank needs a thread of its own.
 impl Comm {
     /// Returns `root`'s `bytes`, of any length, on every rank. The others' are ignored. Collective.
     ///
@@ -21,6 +21,10 @@ impl Comm {
     /// let config = comm.broadcast_bytes(&own, 0)?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// [`Error::RankOutOfRange`](crate::Error::RankOutOfRange) for a bad `root`, and those of
+    /// [`synchronize`](Self::synchronize).
     #[track_caller]
     pub fn broadcast_bytes(&self, bytes: &[u8], root: usize) -> Result<Vec<u8>> {
         let signature = Signature {
@@ -35,6 +39,15 @@ impl Comm {
     }
 
     /// Returns every rank's `bytes`, which may differ in length, in rank order. Collective.
+    ///
+    /// ```no_run
+    /// # fn example(comm: &nccl::Comm, host_name: &str) -> nccl::Result<()> {
+    /// let host_names = comm.all_gather_bytes(host_name.as_bytes())?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`synchronize`](Self::synchronize).
     #[track_caller]
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let step = self.begin(Signature::named("all_gather_bytes"))?;
@@ -48,6 +61,9 @@ impl Comm {
     /// let mean_loss = comm.all_reduce_scalar(loss, nccl::ReduceOp::Avg)?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// Those of [`run`](Self::run) and [`synchronize`](Self::synchronize).
     #[track_caller]
     pub fn all_reduce_scalar<T: Element>(&self, value: T, op: ReduceOp) -> Result<T> {
         let rules = self.lane.shared.rules().of("all_reduce_scalar");

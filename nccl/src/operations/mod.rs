@@ -40,7 +40,22 @@ use crate::values::signature::Signature;
 /// [`Group::add`](crate::Group::add).
 pub trait Operation<'a>: Lower<'a> {}
 
-impl<'a, O: Lower<'a>> Operation<'a> for O {}
+// One by one, so that the documentation lists them.
+impl<'a> Operation<'a> for AllGather<'a> {}
+impl<'a> Operation<'a> for AllGatherUneven<'a> {}
+impl<'a> Operation<'a> for AllReduce<'a> {}
+impl<'a> Operation<'a> for AllToAll<'a> {}
+impl<'a> Operation<'a> for AllToAllUneven<'a> {}
+impl<'a> Operation<'a> for Barrier {}
+impl<'a> Operation<'a> for Broadcast<'a> {}
+impl<'a> Operation<'a> for Gather<'a> {}
+impl<'a> Operation<'a> for RecvFrom<'a> {}
+impl<'a> Operation<'a> for Reduce<'a> {}
+impl<'a> Operation<'a> for ReduceScatter<'a> {}
+impl<'a> Operation<'a> for ReduceScatterUneven<'a> {}
+impl<'a> Operation<'a> for Scatter<'a> {}
+impl<'a> Operation<'a> for SendRecv<'a> {}
+impl<'a> Operation<'a> for SendTo<'a> {}
 
 pub trait Lower<'a> {
     /// Checks the operation against its communicator.
