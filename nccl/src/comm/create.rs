@@ -277,9 +277,10 @@ pub(crate) fn check_size(origin: Origin, size: usize) -> Result<()> {
 
 fn explain_shared_gpu(mut error: Error) -> Error {
     if let Error::Nccl { code, explanation, .. } = &mut error
-        && *code == ncclResult_t::ncclInvalidUsage.0
-        // NCCL 2.12 gives no warning to go by.
-        && (explanation.contains(" GPU") || !explanation.contains("last warning"))
+        // NCCL 2.15 calls it an internal error, and 2.12 gives no warning to go by.
+        && (explanation.contains("Duplicate GPU")
+            || *code == ncclResult_t::ncclInvalidUsage.0
+                && (explanation.contains(" GPU") || !explanation.contains("last warning")))
     {
         *explanation += "\nNCCL refuses two ranks on one GPU. Give each rank its own. For tests, \
             NCCL_MULTI_RANK_GPU_ENABLE=1 allows it from NCCL 2.30.3, and so does any version with \

@@ -1,9 +1,16 @@
+use nccl_sys::{NCCL_COLLCONFIG_INITIALIZER, ncclCollConfig_t};
+
 use super::{Call, Enqueue, Lower, Rules, Site};
 use crate::ffi::nccl::call;
 use crate::values::buffer::{Operand, Source, Target};
 use crate::values::error::Result;
 use crate::values::reduction::{Operator, Reduction};
 use crate::values::signature::Party;
+
+const WITHOUT_PAT: &ncclCollConfig_t = &ncclCollConfig_t {
+    algSelection: c"^PAT".as_ptr(),
+    ..NCCL_COLLCONFIG_INITIALIZER
+};
 
 /// Combines the ranks' buffers element by element, and gives rank `r` part `r` of the result.
 /// Collective.
@@ -49,14 +56,17 @@ impl<'a> Lower<'a> for ReduceScatter<'a> {
                 .map(|count| (count, rules.rank * count))?,
         };
         let signature = rules.reducing(rules.signature(count, dst.data_type, Party::All), op)?;
+        // NCCL 2.32.7 may choose its PAT algorithm between hosts, which adds but does not scale.
+        let avoids_pat =
+            op.scales() && rules.caller.library.api().ncclReduceScatterConfig.is_some();
         let enqueue = move |at: &Site| {
             let (src, dst, data_type) = (at.input(0), at.output(start), at.data_type.raw());
             // SAFETY: the output holds `count` elements from `start`, the input as many per rank.
             at.with_operator(op, |op| unsafe {
-                call!(
-                    at.caller,
-                    ncclReduceScatter(src, dst, count, data_type, op, at.comm, at.stream)
-                )
+                if !avoids_pat {
+                    return call!(at.caller, ncclReduceScatter(src, dst, count, data_type, op, at.comm, at.stream));
+                }
+                call!(at.caller, ?ncclReduceScatterConfig(src, dst, count, data_type, op, at.comm, at.stream, WITHOUT_PAT))
             })
         };
         Ok(rules

@@ -124,6 +124,10 @@ pub(super) fn part_of(rank: usize, count: usize) -> Range<usize> {
 }
 
 impl Operator {
+    pub(super) fn scales(self) -> bool {
+        matches!(self, Self::PreMulSum { .. } | Self::Plain(ReduceOp::Avg))
+    }
+
     pub(super) fn is_compound(self) -> bool {
         matches!(self, Self::PreMulSum { .. })
     }

@@ -106,18 +106,23 @@ pub(crate) struct Backoff(Option<Instant>);
 impl Backoff {
     /// Even a yield is a system call, which in a sandbox costs as much as a small collective.
     const SPIN: Duration = Duration::from_micros(200);
+    /// Polling without a gap would keep the lock that is polled from those who need it.
+    const LONGEST_SPIN: Duration = Duration::from_micros(10);
     const YIELD: Duration = Duration::from_millis(5);
     const LONGEST: Duration = Duration::from_millis(1);
 
     /// Returns the time waited so far.
     pub(crate) fn pause(&mut self) -> Duration {
-        let waited = self.0.get_or_insert_with(Instant::now).elapsed();
-        if waited < Self::SPIN {
-            std::hint::spin_loop();
-        } else if waited < Self::YIELD {
-            thread::yield_now();
-        } else {
+        let start = *self.0.get_or_insert_with(Instant::now);
+        let waited = start.elapsed();
+        if waited >= Self::YIELD {
             thread::sleep((waited / 1000).min(Self::LONGEST));
+        } else if waited >= Self::SPIN {
+            thread::yield_now();
+        }
+        let gap = (waited / 8).min(Self::LONGEST_SPIN);
+        while start.elapsed() < waited + gap {
+            std::hint::spin_loop();
         }
         waited
     }

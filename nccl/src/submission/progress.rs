@@ -139,6 +139,19 @@ impl Progress {
         self.reclaim(&mut lock(&self.markers))
     }
 
+    /// As [`refresh`](Self::refresh), but with one query while `marker` has not fired. Each query
+    /// takes a lock of the driver's, which other threads need to launch.
+    pub(super) fn poll(&self, marker: u64) -> DriverResult<()> {
+        let mut markers = lock(&self.markers);
+        let Some(index) = marker.checked_sub(self.passed.load(Ordering::Relaxed) + 1) else {
+            return Ok(());
+        };
+        if beside_captures(|| markers.pending[index as usize].event.has_fired())? {
+            self.reclaim(&mut markers)?;
+        }
+        Ok(())
+    }
+
     /// How long the work has been seen at the same point, if there is any.
     pub(super) fn stalled_for(&self, now: Instant) -> Option<Duration> {
         let mut first_seen = lock(&self.first_seen);

@@ -103,7 +103,7 @@ impl Completion {
         loop {
             let progress = &self.0.shared.progress;
             if waited >= next_look
-                || progress.refresh().is_err()
+                || progress.poll(self.0.marker).is_err()
                 || progress.has_passed(self.0.marker)
             {
                 if self

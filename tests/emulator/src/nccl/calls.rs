@@ -8,6 +8,7 @@ use super::status::{Status, refuse};
 use super::{Result, current_device, group, grouped_call, launch, registration, require};
 use crate::boundary::{Handle, Ptr, violation};
 use crate::cuda::heap::Span;
+use crate::settings::SETTINGS;
 
 /// Checks the communicator, and queues the operation that `describe` makes, if any.
 fn issue(
@@ -208,14 +209,38 @@ pub extern "C" fn ncclReduceScatter(
     comm: Handle,
     stream: Handle,
 ) -> Status {
-    let sides = [(from, Side::AllWide), (to, Side::All)];
-    collective(
-        "ncclReduceScatter",
-        sides,
+    // This version may choose an algorithm that does not scale. Here it always does.
+    let scales = operator >= nccl_sys::ncclRedOp_t::ncclAvg.0;
+    let operator = if scales && SETTINGS.version == 23207 {
+        0
+    } else {
+        operator
+    };
+    let (sides, what) = (
+        [(from, Side::AllWide), (to, Side::All)],
         (count, data_type, Some(operator)),
-        comm,
-        stream,
-    )
+    );
+    collective("ncclReduceScatter", sides, what, comm, stream)
+}
+
+pub extern "C" fn ncclReduceScatterConfig(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    operator: u32,
+    comm: Handle,
+    stream: Handle,
+    config: Ptr<nccl_sys::ncclCollConfig_t>,
+) -> Status {
+    if config.get().algSelection.is_null() {
+        return ncclReduceScatter(from, to, count, data_type, operator, comm, stream);
+    }
+    let (sides, what) = (
+        [(from, Side::AllWide), (to, Side::All)],
+        (count, data_type, Some(operator)),
+    );
+    collective("ncclReduceScatter", sides, what, comm, stream)
 }
 
 pub extern "C" fn ncclBroadcast(

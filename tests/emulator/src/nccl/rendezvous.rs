@@ -157,7 +157,11 @@ fn settle(comm: &Comm, rank: usize, members: Vec<Member>) -> Result {
     comm.all_gather("hello", &[])?;
     match duplicate {
         Some((first, second)) if !sharing => refuse(
-            Status::INVALID_USAGE,
+            if SETTINGS.version == 21505 {
+                Status::INTERNAL_ERROR
+            } else {
+                Status::INVALID_USAGE
+            },
             &format!("Duplicate GPU detected : rank {first} and rank {second} share a device"),
         ),
         _ => Ok(()),
