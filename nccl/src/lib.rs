@@ -30,7 +30,6 @@
 //! - **Using a buffer on several streams is as safe as it is in cudarc.** That remembers only a
 //!   buffer's last reader, and takes the per-thread stream of all threads for one.
 #![deny(unsafe_code)]
-#![allow(dead_code, reason = "the layers above are not written yet")]
 
 mod comm;
 mod ffi;

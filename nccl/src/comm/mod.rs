@@ -154,6 +154,7 @@ impl Comm {
     /// comm.on(&side).all_reduce_in_place(gradient, nccl::ReduceOp::Avg)?;
     /// # Ok(()) }
     /// ```
+    #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn on(&self, stream: &Arc<CudaStream>) -> Self {
         let is_home = Arc::ptr_eq(stream, &self.owner.home.stream);
         self.with_lane(Lane {

@@ -23,6 +23,7 @@ impl Comm {
     /// # Safety
     /// `stream` is a stream in the primary context of the communicator's GPU for as long as the
     /// result, or anything made from it, is alive.
+    #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub unsafe fn on_raw(&self, stream: CUstream) -> Self {
         // SAFETY: the caller promises that the stream outlives the handle.
         let foreign = Some(unsafe { StreamRef::from_raw(stream) });
@@ -43,6 +44,7 @@ impl Comm {
     /// The communicator and every captured buffer outlive the graph. Each replay is ordered with
     /// those buffers' other uses, is made by all ranks alike, and is neither launched nor running
     /// once the communicator is dead, revoked or suspended.
+    #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub unsafe fn allow_capture(&self) -> Self {
         self.lane.shared.progress.note_capture();
         self.with_lane(Lane {

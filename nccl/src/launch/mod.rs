@@ -57,12 +57,18 @@ impl Comm {
 )]
 impl CommBuilder {
     /// [`Comm::from_env`] with these options.
+    ///
+    /// # Errors
+    /// As [`Comm::from_env`].
     pub fn from_env(&self) -> Result<Comm> {
         let launch = Launch::detect()?;
         self.from_launch(&launch, &*launch.rendezvous()?)
     }
 
     /// [`from_env`](Self::from_env) through a rendezvous of your choice.
+    ///
+    /// # Errors
+    /// As [`Launch::device`] and [`meet`](Self::meet).
     pub fn from_launch(&self, launch: &Launch, rendezvous: &dyn Rendezvous) -> Result<Comm> {
         self.meet(
             launch.default_stream()?,

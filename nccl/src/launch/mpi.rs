@@ -24,6 +24,9 @@ impl Comm {
 
 impl CommBuilder {
     /// [`Comm::from_mpi`] with these options.
+    ///
+    /// # Errors
+    /// As [`Comm::from_mpi`].
     #[allow(
         clippy::wrong_self_convention,
         reason = "named after the constructor of `Comm`"

@@ -267,7 +267,7 @@ pub(crate) fn broadcast(step: Step<'_>, message: &[u8], root: usize) -> Result<V
 }
 
 pub(crate) fn all_reduce<T: Element>(step: Step<'_>, value: T, op: ReduceOp) -> Result<T> {
-    let (session, mut bytes) = (&Session::open(step)?, value.to_bytes());
+    let (session, mut bytes) = (&Session::open(step)?, value.to_nccl_bytes());
     let round = Round {
         session,
         len: 1,
@@ -281,5 +281,5 @@ pub(crate) fn all_reduce<T: Element>(step: Step<'_>, value: T, op: ReduceOp) -> 
     })?
     .concat();
     bytes[..result.len()].copy_from_slice(&result);
-    Ok(T::from_bytes(bytes))
+    Ok(T::from_nccl_bytes(bytes))
 }

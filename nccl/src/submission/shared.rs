@@ -89,6 +89,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub identity: Option<Digest>,
     pub family: Arc<Family>,
+    #[expect(dead_code, reason = "NCCL keeps a pointer to it")]
     pub name: Option<Arc<CString>>,
     pub borrowed: bool,
     pub history: History,

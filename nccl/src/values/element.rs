@@ -6,10 +6,12 @@ use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 use nccl_sys::ncclDataType_t;
 
 mod sealed {
+    /// A bound of `T: Element` brings these methods into scope, so common names would clash with
+    /// those of a dependent's own traits.
     pub trait Sealed: Sized {
         /// The value's bytes in memory order, padded with zeros.
-        fn to_bytes(self) -> [u8; 8];
-        fn from_bytes(bytes: [u8; 8]) -> Self;
+        fn to_nccl_bytes(self) -> [u8; 8];
+        fn from_nccl_bytes(bytes: [u8; 8]) -> Self;
     }
 }
 
@@ -105,13 +107,13 @@ macro_rules! element {
         }
 
         impl sealed::Sealed for $type {
-            fn to_bytes(self) -> [u8; 8] {
+            fn to_nccl_bytes(self) -> [u8; 8] {
                 let mut bytes = [0; 8];
                 bytes[..size_of::<Self>()].copy_from_slice(&$to_bytes(self));
                 bytes
             }
 
-            fn from_bytes(bytes: [u8; 8]) -> Self {
+            fn from_nccl_bytes(bytes: [u8; 8]) -> Self {
                 $from_bytes(std::array::from_fn::<u8, { size_of::<$type>() }, _>(|i| {
                     bytes[i]
                 }))

@@ -11,14 +11,19 @@ use super::raw_buffer::Untyped;
 #[non_exhaustive]
 pub enum ReduceOp {
     /// The sum. Integers wrap.
+    #[doc(alias = "ncclSum")]
     Sum,
     /// The product. Integers wrap.
+    #[doc(alias = "ncclProd")]
     Prod,
     /// The least element.
+    #[doc(alias = "ncclMin")]
     Min,
     /// The greatest element.
+    #[doc(alias = "ncclMax")]
     Max,
     /// The sum divided by the number of ranks. Integers round towards zero.
+    #[doc(alias = "ncclAvg")]
     Avg,
 }
 
@@ -89,7 +94,7 @@ impl From<ReduceOp> for Operator {
 impl<T: Element> From<PreMulSum<T>> for Operator {
     fn from(PreMulSum(factor): PreMulSum<T>) -> Self {
         Self::PreMulSum {
-            factor: factor.to_bytes(),
+            factor: factor.to_nccl_bytes(),
             data_type: T::DATA_TYPE,
         }
     }
