@@ -1,0 +1,25 @@
+//! Has `cargo test` compile the code in the README and the manual.
+
+macro_rules! pages {
+    ($($name:ident $path:literal)*) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!($path)]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme "../README.md"
+    architecture "architecture.md"
+    c_functions "c-functions.md"
+    doctor "doctor.md"
+    failures "failures.md"
+    fast_paths "fast-paths.md"
+    from_cudarc "from-cudarc.md"
+    installing "installing.md"
+    launching "launching.md"
+    operations "operations.md"
+    performance "performance.md"
+    recovery "recovery.md"
+    sweep "sweep.md"
+}
