@@ -1,9 +1,10 @@
 // What a C programmer would write by hand. It is given the functions of the very NCCL and driver
 // that the Rust side uses, so it needs no header. Each loop returns 0 unless a call fails.
+#include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
 
-enum { FLOAT32 = 7, SUM = 0, RELAXED_CAPTURE = 2 };
+enum { FLOAT32 = 7, SUM = 0, RELAXED_CAPTURE = 2, HISTORY = 2048 };
 
 // As in the pack kernel.
 enum { TABLE_ROWS = 320, ALIGNMENT = 16, THREADS = 256, TILE = 16384 };
@@ -31,42 +32,69 @@ struct rank {
     int (*record_event)(void *, void *);
     int (*wait_event)(void *, void *, unsigned);
     int (*is_capturing)(void *, int *);
+    int (*current_context)(void **);
 };
 
 #define TRY(call) do { int status = (call); if (status != 0) return status; } while (0)
 
-static int mark(const struct rank *r) { return r->marker ? r->record_event(r->marker, r->stream) : 0; }
+// What a checked call does around NCCL's: it looks at the context and for a capture, takes a lock,
+// and notes itself in a history.
+static _Thread_local atomic_flag locked = ATOMIC_FLAG_INIT;
+static _Thread_local volatile struct { size_t sequence, count; } history[HISTORY];
+static _Thread_local size_t calls;
+
+static int enter(const struct rank *r, size_t count) {
+    void *context;
+    int capturing;
+    TRY(r->current_context(&context) || r->is_capturing(r->stream, &capturing) || capturing);
+    TRY(atomic_flag_test_and_set_explicit(&locked, memory_order_acquire));
+    calls++;
+    history[calls % HISTORY].sequence = calls;
+    history[calls % HISTORY].count = count;
+    return 0;
+}
+
+static int leave(const struct rank *r) {
+    int status = r->marker ? r->record_event(r->marker, r->stream) : 0;
+    atomic_flag_clear_explicit(&locked, memory_order_release);
+    return status;
+}
+
+// The plain loop has no marker, and does nothing but call NCCL.
+#define REPEAT(count, call) \
+    do { \
+        if (r->marker) while (times--) TRY(enter(r, count) || (call) || leave(r)); \
+        else while (times--) TRY(call); \
+        return 0; \
+    } while (0)
 
 static int sum(const struct rank *r, uint64_t src, uint64_t dst, size_t count) {
     return r->all_reduce(src, dst, count, FLOAT32, SUM, r->comm, r->stream);
 }
 
-int c_all_reduce(const struct rank *r, uint64_t src, uint64_t dst, size_t count, size_t times) {
-    while (times--) TRY(sum(r, src, dst, count) || mark(r));
-    return 0;
+static int sum_each(const struct rank *r, const uint64_t *bufs, const size_t *counts, size_t n) {
+    TRY(r->group_start());
+    for (size_t i = 0; i < n; i++) TRY(sum(r, bufs[i], bufs[i], counts[i]));
+    return r->group_end();
 }
 
-// The driver calls that a safe call makes on a tracked buffer.
-int c_tracked(const struct rank *r, uint64_t buf, size_t count, void *read, void *written, size_t times) {
-    while (times--) {
-        int capturing;
-        TRY(r->is_capturing(r->stream, &capturing));
-        TRY(r->wait_event(r->stream, read, 0) || r->wait_event(r->stream, written, 0));
-        TRY(sum(r, buf, buf, count) || r->record_event(written, r->stream) || mark(r));
-    }
-    return 0;
+int c_all_reduce(const struct rank *r, uint64_t src, uint64_t dst, size_t count, size_t times) {
+    REPEAT(count, sum(r, src, dst, count));
 }
 
 int c_broadcast(const struct rank *r, uint64_t buf, size_t count, size_t times) {
-    while (times--) TRY(r->broadcast(buf, buf, count, FLOAT32, 0, r->comm, r->stream) || mark(r));
-    return 0;
+    REPEAT(count, r->broadcast(buf, buf, count, FLOAT32, 0, r->comm, r->stream));
 }
 
 int c_group(const struct rank *r, const uint64_t *bufs, const size_t *counts, size_t n, size_t times) {
+    REPEAT(n, sum_each(r, bufs, counts, n));
+}
+
+// A checked call on a buffer with cudarc's two events.
+int c_tracked(const struct rank *r, uint64_t buf, size_t count, void *read, void *written, size_t times) {
     while (times--) {
-        TRY(r->group_start());
-        for (size_t i = 0; i < n; i++) TRY(sum(r, bufs[i], bufs[i], counts[i]));
-        TRY(r->group_end() || mark(r));
+        TRY(enter(r, count) || r->wait_event(r->stream, read, 0) || r->wait_event(r->stream, written, 0));
+        TRY(sum(r, buf, buf, count) || r->record_event(written, r->stream) || leave(r));
     }
     return 0;
 }
@@ -91,21 +119,22 @@ static int copy(const struct rank *r, const uint64_t *bufs, const size_t *counts
     return 0;
 }
 
-int c_packed(const struct rank *r, const uint64_t *bufs, const size_t *counts, size_t n,
-             uint64_t scratch, size_t times) {
-    while (times--) {
-        uint64_t end = scratch, again = scratch;
-        TRY(copy(r, bufs, counts, n, &end, 0));
-        TRY(sum(r, scratch, scratch, (end - scratch) / sizeof(float)));
-        TRY(copy(r, bufs, counts, n, &again, 1));
-    }
-    return 0;
+static int sum_packed(const struct rank *r, const uint64_t *bufs, const size_t *counts, size_t n, uint64_t scratch) {
+    uint64_t end = scratch, again = scratch;
+    TRY(copy(r, bufs, counts, n, &end, 0));
+    TRY(sum(r, scratch, scratch, (end - scratch) / sizeof(float)));
+    return copy(r, bufs, counts, n, &again, 1);
 }
 
-int c_record(const struct rank *r, uint64_t src, uint64_t dst, size_t count, size_t calls, void **executable) {
+int c_packed(const struct rank *r, const uint64_t *bufs, const size_t *counts, size_t n,
+             uint64_t scratch, size_t times) {
+    REPEAT(n, sum_packed(r, bufs, counts, n, scratch));
+}
+
+int c_record(const struct rank *r, uint64_t src, uint64_t dst, size_t count, size_t times, void **executable) {
     void *graph;
     TRY(r->begin_capture(r->stream, RELAXED_CAPTURE));
-    TRY(c_all_reduce(r, src, dst, count, calls));
+    TRY(c_all_reduce(r, src, dst, count, times));
     TRY(r->end_capture(r->stream, &graph));
     TRY(r->instantiate(executable, graph, 0));
     return r->destroy_graph(graph);

@@ -17,7 +17,7 @@ struct Rank {
     handles: [Pointer; 3],
     marker: sys::CUevent,
     nccl: [Pointer; 4],
-    driver: [Pointer; 9],
+    driver: [Pointer; 10],
 }
 
 #[link(name = "baseline", kind = "static")]
@@ -102,7 +102,7 @@ pub struct Baseline<'c> {
 impl<'c> Baseline<'c> {
     pub fn new(comm: &'c Comm) -> Result<Self> {
         const PTX: &str = concat!(include_str!("../../nccl/src/ffi/pack.ptx"), "\0");
-        const DRIVER: [&str; 9] = [
+        const DRIVER: [&str; 10] = [
             "cuStreamBeginCapture_v2",
             "cuStreamEndCapture",
             "cuGraphInstantiateWithFlags",
@@ -112,8 +112,9 @@ impl<'c> Baseline<'c> {
             "cuEventRecord",
             "cuStreamWaitEvent",
             "cuStreamIsCapturing",
+            "cuCtxGetCurrent",
         ];
-        let (api, mut driver) = (nccl::sys::load()?.api(), [std::ptr::null(); 9]);
+        let (api, mut driver) = (nccl::sys::load()?.api(), [std::ptr::null(); 10]);
         comm.stream().context().bind_to_thread()?;
         // SAFETY: cudarc keeps the driver loaded, only addresses are read, and the PTX ends with a NUL.
         let kernel = unsafe {
@@ -148,7 +149,7 @@ impl<'c> Baseline<'c> {
         })
     }
 
-    /// The same loops with an event recorded behind each call, which is the watchdog's technique.
+    /// The same loops with this crate's checks around each call, and the watchdog's event behind it.
     pub fn watched(&self) -> Self {
         Self {
             rank: Rank {

@@ -18,8 +18,8 @@ type Mix = [(usize, usize)];
 const MIXES: [&Mix; 12] = [
     &[(1, 16)],
     &[(8, 16 * KIB)],
-    &[(31, 16 * KIB)],
-    &[(32, 64 * KIB)],
+    &[(23, 16 * KIB)],
+    &[(24, 64 * KIB)],
     &[(200, 64 * KIB)],
     &[(200, 128 * KIB)],
     &[(200, 256 * KIB)],
@@ -58,12 +58,13 @@ pub fn headline(rank: &Member<'_>) -> Result {
     );
     // SAFETY: the buffers outlive the race, which ends with a wait.
     let (spans, c_scratch) = unsafe { (Spans::of(&buffers), Span::of(&scratch.as_view())) };
+    let watched = rank.c.watched();
     let [ours, group, same, tracked, bucket] = rank.race(
         TIMES,
         [
             &mut || fuse(rank, &mut buffers),
             &mut || rank.c.group(&spans, TIMES),
-            &mut || rank.c.packed(&spans, c_scratch, TIMES),
+            &mut || watched.packed(&spans, c_scratch, TIMES),
             &mut || {
                 rank.repeat(TIMES, || {
                     tracking.all_reduce_fused(&mut tracked, ReduceOp::Sum)

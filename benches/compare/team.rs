@@ -10,7 +10,7 @@ use crate::baseline::Baseline;
 use crate::race::{self, Contest, HEADER, Times};
 use crate::{Result, untracked_stream};
 
-const ROUNDS: usize = 21;
+const ROUNDS: usize = 61;
 
 pub struct Member<'a> {
     pub comm: &'a Comm,

@@ -50,6 +50,15 @@ pub(crate) fn bind(context: &CudaContext) -> DriverResult<()> {
     unsafe { result::ctx::set_current(context.cu_ctx()) }
 }
 
+/// As [`bind`], but quicker when `context` is current already.
+#[inline]
+pub(crate) fn ensure_bound(context: &CudaContext) -> DriverResult<()> {
+    if result::ctx::get_current()? == Some(context.cu_ctx()) {
+        return Ok(());
+    }
+    bind(context)
+}
+
 /// Runs `work` such that its driver calls cannot invalidate a graph capture on any thread.
 pub(crate) fn beside_captures<T>(work: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
     let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -59,6 +68,13 @@ pub(crate) fn beside_captures<T>(work: impl FnOnce() -> DriverResult<T>) -> Driv
     let outcome = work();
     swap()?;
     outcome
+}
+
+/// A range of device memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub address: u64,
+    pub bytes: usize,
 }
 
 /// A stream handle that is valid for `'a`.
@@ -92,6 +108,7 @@ impl<'a> StreamRef<'a> {
         self.0.addr() == Self::PER_THREAD
     }
 
+    #[inline]
     pub(crate) fn is_capturing(self) -> DriverResult<bool> {
         // SAFETY: the handle is valid for `'a`.
         let status = unsafe { result::stream::is_capturing(self.0) }?;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::{CudaContext, result, sys};
 
-use super::cuda::{DriverResult, StreamRef, beside_captures};
+use super::cuda::{DriverResult, Span, StreamRef, beside_captures};
 
 /// Of each packed buffer, so that the kernel can move whole vectors.
 pub(crate) const ALIGNMENT: usize = 16;
@@ -58,28 +58,29 @@ impl Packer {
     }
 
     /// # Safety
-    /// The buffers have these addresses and sizes and are the stream's to write, and so is the
+    /// The buffers are the stream's to write, and so is the
     /// scratch memory. None is empty, and together they fit it when aligned.
     pub(crate) unsafe fn copy(
         &self,
         direction: Direction,
-        addresses: &[u64],
-        sizes: &[usize],
+        buffers: &[Span],
         stream: StreamRef<'_>,
     ) -> DriverResult<()> {
         let (mut packed, mut direction) = (self.scratch, direction as u32);
-        for (addresses, sizes) in addresses.chunks(TABLE_ROWS).zip(sizes.chunks(TABLE_ROWS)) {
+        for buffers in buffers.chunks(TABLE_ROWS) {
             let mut table = Table {
                 address: [0; TABLE_ROWS],
                 end: [0; TABLE_ROWS],
             };
-            table.address[..addresses.len()].copy_from_slice(addresses);
             let (mut next, mut largest) = (0, 0);
-            for (end, &size) in table.end.iter_mut().zip(sizes) {
-                *end = (next + size) as u32;
-                (next, largest) = ((next + size).next_multiple_of(ALIGNMENT), size.max(largest));
+            for (row, &Span { address, bytes }) in buffers.iter().enumerate() {
+                (table.address[row], table.end[row]) = (address, (next + bytes) as u32);
+                (next, largest) = (
+                    (next + bytes).next_multiple_of(ALIGNMENT),
+                    bytes.max(largest),
+                );
             }
-            let grid = (largest.div_ceil(TILE) as u32, sizes.len() as u32, 1);
+            let grid = (largest.div_ceil(TILE) as u32, buffers.len() as u32, 1);
             let mut parameters = [
                 (&raw mut table).cast(),
                 (&raw mut packed).cast(),

@@ -8,7 +8,7 @@ use crate::ffi::packer::{ALIGNMENT, SCRATCH_BYTES};
 const LARGEST_PACKED: usize = 64 << 10;
 
 /// Below this, launching the two kernels takes longer than the calls that they save.
-const FEWEST_PACKED: usize = 32;
+pub(super) const FEWEST_PACKED: usize = 24;
 
 /// Some buffers that share the scratch memory.
 #[derive(Debug, PartialEq, Eq)]
@@ -24,9 +24,9 @@ pub(super) fn is_small(bytes: usize) -> bool {
 }
 
 /// Packs small buffers of these sizes in order, leaving out a last few that are not worth a round.
-pub(super) fn rounds(sizes: &[usize]) -> Vec<Round> {
+pub(super) fn rounds(sizes: impl Iterator<Item = usize>) -> Vec<Round> {
     let mut rounds: Vec<Round> = Vec::new();
-    for (index, &size) in sizes.iter().enumerate() {
+    for (index, size) in sizes.enumerate() {
         let end_in = |round: &Round| round.bytes.next_multiple_of(ALIGNMENT) + size;
         match rounds.last_mut() {
             Some(round) if end_in(round) <= SCRATCH_BYTES => {
@@ -41,6 +41,9 @@ pub(super) fn rounds(sizes: &[usize]) -> Vec<Round> {
     rounds.pop_if(|round| round.buffers.len() < FEWEST_PACKED);
     rounds
 }
+
+// Enough buffers for a round always make one.
+const _: () = assert!(FEWEST_PACKED * LARGEST_PACKED <= SCRATCH_BYTES);
 
 #[cfg(test)]
 mod tests {
@@ -59,7 +62,7 @@ mod tests {
         #[test]
         fn rounds_fit_and_cover_all_but_a_few(sizes in prop::collection::vec(1..=LARGEST_PACKED, 0..1000)) {
             let mut covered = 0;
-            for Round { buffers, bytes } in rounds(&sizes) {
+            for Round { buffers, bytes } in rounds(sizes.iter().copied()) {
                 prop_assert_eq!(buffers.start, covered);
                 prop_assert!(buffers.len() >= FEWEST_PACKED && bytes <= SCRATCH_BYTES);
                 let (last, others) = sizes[buffers.clone()].split_last().unwrap();

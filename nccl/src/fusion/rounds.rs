@@ -2,8 +2,9 @@
 
 use std::panic::Location;
 
-use super::plan::{self, Round};
+use super::plan;
 use crate::Comm;
+use crate::ffi::cuda::Span;
 use crate::ffi::nccl::Status;
 use crate::ffi::packer::{Direction, Packer};
 use crate::operations::Site;
@@ -24,16 +25,6 @@ pub(super) struct Fusion<'c> {
     pub location: &'static Location<'static>,
 }
 
-/// Held buffers.
-#[derive(Default)]
-struct Spans {
-    addresses: Vec<u64>,
-    sizes: Vec<usize>,
-}
-
-/// An address and a size in bytes, for NCCL to work on in place.
-type Piece = (u64, usize);
-
 impl Fusion<'_> {
     /// `enqueue` is given a site and a count for each call that NCCL is to make.
     pub(super) fn run(
@@ -42,34 +33,32 @@ impl Fusion<'_> {
         enqueue: impl Fn(&Site, usize) -> Result<Status>,
     ) -> Result<()> {
         let lane = &self.comm.lane;
-        let sizes: Vec<_> = buffers.iter().map(Operand::bytes).collect();
-        let mut small = Spans::default();
-        small.sizes.reserve(sizes.len());
-        small
-            .sizes
-            .extend(sizes.iter().filter(|&&size| plan::is_small(size)));
-        let rounds = plan::rounds(&small.sizes);
-        let packed = rounds.last().map_or(0, |round| round.buffers.end);
-        small.addresses.reserve(packed);
-
-        holding(lane, self.signature.name, &mut buffers, |addresses| {
-            let mut pieces = Vec::with_capacity(sizes.len() - packed + 1);
-            for (&address, &size) in addresses.iter().zip(&sizes) {
-                if plan::is_small(size) && small.addresses.len() < packed {
-                    small.addresses.push(address);
-                } else if size > 0 {
-                    pieces.push((address, size));
+        holding(lane, self.signature.name, &mut buffers, |spans| {
+            let is_small = |span: &Span| plan::is_small(span.bytes);
+            let count = spans.iter().filter(|span| is_small(span)).count();
+            if count < plan::FEWEST_PACKED {
+                return self.communicate(spans, false, &enqueue).map(drop);
+            }
+            let (mut small, mut pieces) = (Vec::with_capacity(count), Vec::new());
+            for span in spans {
+                if is_small(span) {
+                    &mut small
+                } else {
+                    &mut pieces
                 }
+                .push(*span);
             }
-            if rounds.is_empty() {
-                return self.communicate(&pieces, false, &enqueue).map(drop);
-            }
+            let rounds = plan::rounds(small.iter().map(|span| span.bytes));
+            pieces.extend(&small[rounds.last().map_or(0, |round| round.buffers.end)..]);
             let mut scratch = lock(&self.comm.owner.scratch);
             let packer =
                 Scratch::acquire(&mut scratch, lane).map_err(|error| self.failed(error))?;
             for (index, round) in rounds.iter().enumerate() {
-                pieces.push((packer.scratch(), round.bytes));
-                let outcome = self.round(packer, &small, round, &pieces, &enqueue);
+                pieces.push(Span {
+                    address: packer.scratch(),
+                    bytes: round.bytes,
+                });
+                let outcome = self.round(packer, &small[round.buffers.clone()], &pieces, &enqueue);
                 let marked = lane.place_marker(*outcome.as_ref().unwrap_or(&0));
                 match outcome.and(marked.map_err(|error| self.failed(error))) {
                     // The direct buffers went with the first round.
@@ -89,15 +78,13 @@ impl Fusion<'_> {
     fn round(
         &self,
         packer: &Packer,
-        Spans { addresses, sizes }: &Spans,
-        Round { buffers, .. }: &Round,
-        pieces: &[Piece],
+        packed: &[Span],
+        pieces: &[Span],
         enqueue: impl Fn(&Site, usize) -> Result<Status>,
     ) -> Result<u64> {
-        let (addresses, sizes) = (&addresses[buffers.clone()], &sizes[buffers.clone()]);
         let copy = |direction| {
             // SAFETY: the buffers are held, the scratch memory is acquired, and a round fits it.
-            unsafe { packer.copy(direction, addresses, sizes, self.comm.lane.visible()) }
+            unsafe { packer.copy(direction, packed, self.comm.lane.visible()) }
                 .map_err(|error| self.failed(error))
         };
         if self.packs {
@@ -112,14 +99,14 @@ impl Fusion<'_> {
 
     fn communicate(
         &self,
-        pieces: &[Piece],
+        pieces: &[Span],
         continues: bool,
         enqueue: impl Fn(&Site, usize) -> Result<Status>,
     ) -> Result<u64> {
         let lane = &self.comm.lane;
         let each = |at: &Site| {
             let shift = at.data_type.size().ilog2();
-            for &(address, bytes) in pieces {
+            for &Span { address, bytes } in pieces.iter().filter(|piece| piece.bytes > 0) {
                 enqueue(
                     &Site {
                         input: address,
@@ -137,7 +124,7 @@ impl Fusion<'_> {
             .call(self.signature, None, None, each)?
             .compound(true);
         let mut entry = Entry::new(lane, &mut call, self.location);
-        entry.continues = continues;
+        (entry.is_admitted, entry.continues) = (true, continues);
         submit_one(&mut entry).map(|()| entry.sequence)
     }
 

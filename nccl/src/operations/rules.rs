@@ -156,7 +156,7 @@ impl Rules<'_> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn usable(
         &self,
         argument: &'static str,

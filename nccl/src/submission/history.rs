@@ -1,15 +1,14 @@
 //! The ring of recent calls, and the file that it is written to.
 
-use std::collections::VecDeque;
 use std::panic::Location;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::{fmt, fs};
 
 use serde_json::{Value, json};
+use try_lock::TryLock;
 
-use super::lock;
 use super::shared::Shared;
+use super::spin;
 use crate::values::error::{Error, Result};
 use crate::values::signature::Signature;
 
@@ -36,40 +35,47 @@ impl fmt::Display for Record {
     }
 }
 
-pub(crate) struct History(Mutex<VecDeque<Record>>);
+pub(crate) struct History(TryLock<Ring>);
+
+struct Ring {
+    /// Call number `n` is at `n % CAPACITY`.
+    slots: Box<[Option<Record>; CAPACITY]>,
+    calls: u64,
+    collectives: u64,
+}
 
 impl Default for History {
     fn default() -> Self {
-        Self(Mutex::new(VecDeque::with_capacity(CAPACITY)))
+        let slots = vec![None; CAPACITY].try_into();
+        Self(TryLock::new(Ring {
+            slots: slots.unwrap_or_else(|_| unreachable!("the length is the array's")),
+            calls: 0,
+            collectives: 0,
+        }))
     }
 }
 
 impl History {
     /// Returns the call's sequence number.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&self, signature: Signature, location: &'static Location<'static>) -> u64 {
-        let mut ring = lock(&self.0);
-        let (sequence, collectives) = ring
-            .back()
-            .map_or((0, 0), |last| (last.sequence, last.collectives));
-        let (sequence, collectives) = (
-            sequence + 1,
-            collectives + u64::from(signature.is_collective()),
-        );
-        if ring.len() == CAPACITY {
-            ring.pop_front();
-        }
-        ring.push_back(Record {
-            sequence,
-            collectives,
+        let ring = &mut *spin::lock(&self.0);
+        ring.calls += 1;
+        ring.collectives += u64::from(signature.is_collective());
+        ring.slots[ring.calls as usize % CAPACITY] = Some(Record {
+            sequence: ring.calls,
+            collectives: ring.collectives,
             signature,
             location,
         });
-        sequence
+        ring.calls
     }
 
+    /// The oldest comes first.
     pub(super) fn records(&self) -> Vec<Record> {
-        lock(&self.0).iter().copied().collect()
+        let ring = spin::lock(&self.0);
+        let (newer, older) = ring.slots.split_at(ring.calls as usize % CAPACITY + 1);
+        older.iter().chain(newer).flatten().copied().collect()
     }
 }
 

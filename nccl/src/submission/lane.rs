@@ -6,7 +6,7 @@ use cudarc::driver::CudaStream;
 
 use super::recording::Recording;
 use super::shared::Shared;
-use crate::ffi::cuda::StreamRef;
+use crate::ffi::cuda::{self, StreamRef};
 use crate::values::error::{Error, Result};
 
 #[derive(Clone)]
@@ -100,10 +100,7 @@ impl Lane {
                 .of(operation)
                 .same_device("stream", context)?;
         }
-        // Binding also reports any error that cudarc has parked, which would make it skip a wait.
-        let capturing = context
-            .bind_to_thread()
-            .and_then(|()| self.visible().is_capturing());
+        let capturing = cuda::ensure_bound(context).and_then(|()| self.visible().is_capturing());
         capturing.map_err(|error| self.shared.origin(operation).cuda(error))
     }
 }

@@ -29,6 +29,8 @@ pub(crate) struct Entry<'e, 'a> {
     pub location: &'static Location<'static>,
     pub sequence: u64,
     pub capturing: bool,
+    /// The caller has just admitted the lane, and it is not capturing.
+    pub is_admitted: bool,
     /// The caller has more to put on the stream, and will place the marker behind that.
     pub continues: bool,
     /// Room for [`Hold::acquire`].
@@ -48,6 +50,7 @@ impl<'e, 'a> Entry<'e, 'a> {
             location,
             sequence: 0,
             capturing: false,
+            is_admitted: false,
             continues: false,
             homes: [None, None],
         }
@@ -355,7 +358,10 @@ impl<'t, 'e> Locked<'t, 'e> {
     ) -> Result<Status> {
         self.bind(lane)
             .map_err(|error| site.caller.origin.cuda(error))?;
-        enqueue.map_or(Ok(Status::Done), |enqueue| enqueue(site))
+        match enqueue {
+            Some(enqueue) => enqueue(site),
+            None => Ok(Status::Done),
+        }
     }
 
     fn enqueue_group(self, staged: &[Option<Staged<'_>>]) -> Result<Status> {

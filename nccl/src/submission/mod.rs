@@ -14,6 +14,7 @@ pub(crate) mod recording;
 pub(crate) mod regions;
 pub(crate) mod scratch;
 pub(crate) mod shared;
+mod spin;
 pub(crate) mod teardown;
 pub(crate) mod wait;
 mod waker;
@@ -44,6 +45,7 @@ pub(crate) fn submit(entries: &mut [Entry<'_, '_>]) -> Result<()> {
         let (shared, signature) = (&entry.lane.shared, &entry.call.signature);
         entry.capturing = match admitted {
             Some((lane, capturing)) if std::ptr::eq(lane, entry.lane) => capturing,
+            _ if entry.is_admitted => false,
             _ => entry.lane.admit(signature.name)?,
         };
         admitted = Some((entry.lane, entry.capturing));

@@ -9,7 +9,7 @@ use once_cell::sync::OnceCell;
 
 use super::lane::Lane;
 use super::lock;
-use crate::ffi::cuda::{DriverResult, Event, PrivateStream, StreamRef};
+use crate::ffi::cuda::{DriverResult, Event, PrivateStream, Span, StreamRef};
 use crate::values::buffer::{Memory, Operand};
 use crate::values::error::Result;
 
@@ -90,6 +90,7 @@ impl<'h> Hold<'h> {
             _ => None,
         };
         if tracked {
+            // An error that cudarc had parked made it skip its waits, and is parked again.
             stream.context().check_err()?;
         }
         if is_fenced {
@@ -134,17 +135,20 @@ pub(crate) fn holding(
     lane: &Lane,
     operation: &'static str,
     operands: &mut [Operand<'_>],
-    work: impl FnOnce(&[u64]) -> Result<()>,
+    work: impl FnOnce(&[Span]) -> Result<()>,
 ) -> Result<()> {
     let failed = |error| lane.shared.origin(operation).cuda(error);
     let mut homes = vec![None; operands.len()];
-    let (mut addresses, mut holds) = (Vec::with_capacity(operands.len()), Vec::new());
+    let (mut spans, mut holds) = (Vec::with_capacity(operands.len()), Vec::new());
     for (operand, home) in operands.iter_mut().zip(&mut homes) {
-        let mut hold = None;
-        addresses.push(Hold::acquire(operand, home, lane, &mut hold).map_err(failed)?);
-        holds.extend(hold);
+        let (bytes, mut hold) = (operand.bytes(), None);
+        let address = Hold::acquire(operand, home, lane, &mut hold).map_err(failed)?;
+        spans.push(Span { address, bytes });
+        if let Some(hold) = hold {
+            holds.push(hold);
+        }
     }
-    let outcome = work(&addresses);
+    let outcome = work(&spans);
     // After a failure too, since part of the work may be in the stream.
     let released = holds.iter().try_for_each(|hold| hold.release(lane, false));
     outcome.and(released.map_err(failed))

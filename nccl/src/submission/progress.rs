@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaStream;
+use try_lock::TryLock;
 
 use super::lane::Lane;
-use super::lock;
+use super::{lock, spin};
 use crate::ffi::cuda::{DriverResult, Event, StreamRef, beside_captures};
 use crate::values::settings::Watchdog;
 
@@ -46,7 +47,7 @@ enum Obstacle {
 ///
 /// The counters can be read without the driver, which may itself be blocked.
 pub(crate) struct Progress {
-    markers: Mutex<Markers>,
+    markers: TryLock<Markers>,
     placed: AtomicU64,
     passed: AtomicU64,
     /// The last marker that stands for a call rather than for a wait.
@@ -69,7 +70,7 @@ impl Default for Progress {
             spare: Vec::with_capacity(CAPACITY),
         };
         Self {
-            markers: Mutex::new(markers),
+            markers: TryLock::new(markers),
             placed: AtomicU64::new(0),
             passed: AtomicU64::new(0),
             last_of_a_call: AtomicU64::new(0),
@@ -136,13 +137,13 @@ impl Progress {
         if self.has_passed(self.placed()) {
             return Ok(());
         }
-        self.reclaim(&mut lock(&self.markers))
+        self.reclaim(&mut spin::lock(&self.markers))
     }
 
     /// As [`refresh`](Self::refresh), but with one query while `marker` has not fired. Each query
     /// takes a lock of the driver's, which other threads need to launch.
     pub(super) fn poll(&self, marker: u64) -> DriverResult<()> {
-        let mut markers = lock(&self.markers);
+        let mut markers = spin::lock(&self.markers);
         let Some(index) = marker.checked_sub(self.passed.load(Ordering::Relaxed) + 1) else {
             return Ok(());
         };
@@ -167,7 +168,7 @@ impl Progress {
 
     /// Makes `stream` wait for the markers on other streams.
     pub(crate) fn precede(&self, stream: StreamRef<'_>) -> DriverResult<()> {
-        let (markers, mut covered) = (lock(&self.markers), vec![stream.raw().addr()]);
+        let (markers, mut covered) = (spin::lock(&self.markers), vec![stream.raw().addr()]);
         for marker in markers.pending.iter().rev() {
             if marker.stream.is_none_or(|own| !covered.contains(&own)) {
                 stream.wait(&marker.event)?;
@@ -188,7 +189,7 @@ impl Progress {
         keep: Option<Arc<CudaStream>>,
         sequence: u64,
     ) -> DriverResult<u64> {
-        let mut markers = lock(&self.markers);
+        let mut markers = spin::lock(&self.markers);
         if markers.spare.is_empty() {
             self.replenish(&mut markers)?;
         }
@@ -261,7 +262,7 @@ fn count_fired(len: usize, has_fired: impl Fn(usize) -> DriverResult<bool>) -> D
 
 impl Lane {
     /// Follows a launch with a marker, unless the watchdog is off and a later wait can place one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn mark_call(&self, sequence: u64) -> DriverResult<()> {
         let (progress, stream) = (&self.shared.progress, self.visible());
         if self.shared.settings.watchdog == Watchdog::Off && self.is_home && !stream.is_per_thread()

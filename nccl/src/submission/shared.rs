@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use cudarc::driver::CudaContext;
 use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
+use try_lock::{Locked, TryLock};
 
 use super::exchange::Staging;
 use super::helper::{Backoff, Latch};
@@ -18,7 +19,7 @@ use super::notice::{Kind, NoticeBoard};
 use super::ordering::Fences;
 use super::progress::Progress;
 use super::regions::Regions;
-use super::{lock, watchdog};
+use super::{lock, spin, watchdog};
 use crate::ffi::nccl::{Caller, Status, call};
 use crate::operations::Rules;
 use crate::values::digest::Digest;
@@ -28,7 +29,7 @@ use crate::values::settings::Settings;
 /// Communicators that share NCCL's resources, and so one lock and one fate. Most are alone in it.
 #[derive(Debug)]
 pub(crate) struct Family {
-    gate: Mutex<()>,
+    gate: TryLock<()>,
     /// Why they are dead. It is set before NCCL's abort flag, so a wait that ends because of an
     /// abort always sees it.
     pub(super) fate: OnceLock<Arc<Error>>,
@@ -38,7 +39,7 @@ pub(crate) struct Family {
 impl Family {
     pub(crate) fn new(board: Option<NoticeBoard>) -> Arc<Self> {
         Arc::new(Self {
-            gate: Mutex::new(()),
+            gate: TryLock::new(()),
             fate: OnceLock::new(),
             board,
         })
@@ -267,15 +268,11 @@ impl Shared {
         Ok(())
     }
 
+    #[inline]
     pub(crate) fn try_gate(&self) -> Option<Gate<'_>> {
-        let guard = match self.family.gate.try_lock() {
-            Ok(guard) => guard,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return None,
-        };
         Some(Gate {
             family: &self.family,
-            _guard: guard,
+            _guard: self.family.gate.try_lock()?,
         })
     }
 
@@ -296,7 +293,7 @@ impl Shared {
     pub(crate) fn wait_for_gate(&self) -> Gate<'_> {
         Gate {
             family: &self.family,
-            _guard: lock(&self.family.gate),
+            _guard: spin::lock(&self.family.gate),
         }
     }
 
@@ -342,7 +339,7 @@ pub(crate) unsafe fn async_status(caller: Caller, handle: ncclComm_t) -> Result<
 /// Proof that no other thread is in a call on a family's communicators.
 pub(crate) struct Gate<'a> {
     family: &'a Family,
-    _guard: MutexGuard<'a, ()>,
+    _guard: Locked<'a, ()>,
 }
 
 impl Gate<'_> {
