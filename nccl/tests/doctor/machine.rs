@@ -2,9 +2,9 @@
 
 use std::process::{Child, Command, Stdio};
 
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, skip};
 
-use crate::{ROLE, Report, binary, embedded};
+use crate::{ROLE, Report, binary, embedded, on_loopback};
 
 pub fn register(suite: &mut Suite) {
     suite.test("a_healthy_machine_passes", a_healthy_machine_passes);
@@ -22,6 +22,10 @@ pub fn register(suite: &mut Suite) {
         (
             "the_binary_never_emulates",
             the_binary_never_emulates as fn() -> Result,
+        ),
+        (
+            "a_healthy_job_passes_under_mpirun",
+            a_healthy_job_passes_under_mpirun,
         ),
         ("an_old_nccl_is_described", an_old_nccl_is_described),
         (
@@ -94,6 +98,26 @@ fn a_job_is_tested_across_its_ranks() -> Result {
     Ok(())
 }
 
+fn a_healthy_job_passes_under_mpirun() -> Result {
+    let is_open_mpi = |name: &&str| {
+        let banner = Command::new(name).arg("--version").output();
+        banner.is_ok_and(|banner| banner.stdout.windows(5).any(|word| word == b"(Open"))
+    };
+    let Some(mpirun) = ["mpirun.openmpi", "mpirun"].into_iter().find(is_open_mpi) else {
+        return skip("Open MPI is not installed");
+    };
+    let output = on_loopback(Command::new(mpirun))
+        .args(["--allow-run-as-root", "--oversubscribe", "-n", "2"])
+        .args(["--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"])
+        .arg(std::env::current_exe()?)
+        .env(ROLE, "doctor")
+        .output()?;
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8(output.stdout)?;
+    assert_eq!(text.matches("right on 2 ranks").count(), 2, "{text}");
+    Ok(())
+}
+
 fn a_rank_that_never_comes_is_named() -> Result {
     let folder = tempfile::tempdir()?;
     let report = Report::of(rank_of_two(0, &folder)?.args(["--timeout", "1.5 S"]))?;
@@ -107,12 +131,15 @@ fn a_rank_that_never_comes_is_named() -> Result {
 
 fn bad_settings_are_named() -> Result {
     let file = tempfile::NamedTempFile::new()?;
-    std::fs::write(&file, "# tuning\nNCCL_ALGO=Ring\nNCCL_P2P_DISABLE=1\n")?;
+    let text =
+        b"# r\xe9glage\nNCCL_ALGO=Ring\nNCCL_ALGO=Tree\nNCCL_P2P_DISABLE=1\nNCCL_RS_CHECK=1\n";
+    std::fs::write(&file, text)?;
     let report = Report::of(binary().env("NCCL_CONF_FILE", file.path()).envs([
         ("NCCL_P2P_DISABLE", "0"),
         ("NCCL_RS_TIMEOUT", "soon"),
         ("NCCL_SOCKET_IFNAME", "=l"),
         ("NCCL_RS_SECRET", "hunter2"),
+        ("NCCL_RS_MIRROR", "https://me:hunter2@mirror.invalid"),
         ("NCCL_RS_LIBRARY", "/no/such/libnccl.so.2"),
         ("RANK", "0"),
     ]))?;
@@ -123,6 +150,8 @@ fn bad_settings_are_named() -> Result {
     ];
     let data = report.expect("settings", "problem", &parts);
     assert_eq!(data["variables"]["NCCL_P2P_DISABLE"], "0");
+    assert_eq!(data["variables"]["NCCL_ALGO"], "Ring");
+    assert!(data["variables"]["NCCL_RS_CHECK"].is_null());
     report.expect("library", "problem", &["/no/such/libnccl.so.2"]);
     report.expect("launcher", "problem", &["WORLD_SIZE"]);
     report.expect("all_reduce", "skipped", &[]);

@@ -65,16 +65,23 @@ pub fn launcher(launch: &nccl::Result<Launch>) -> Check {
 /// Each `NCCL_*` setting's value and origin. The environment outranks NCCL's files.
 fn read_settings() -> BTreeMap<String, (String, String)> {
     let user_file = std::env::var_os("NCCL_CONF_FILE")
+        .filter(|file| !file.is_empty())
         .map(PathBuf::from)
         .or_else(|| std::env::home_dir().map(|home| home.join(".nccl.conf")));
-    let mut settings = BTreeMap::new();
+    let mut settings = BTreeMap::<String, (String, String)>::new();
     for file in [Some("/etc/nccl.conf".into()), user_file]
         .iter()
         .flatten()
         .filter(|file| file.is_file())
     {
-        let text = fs::read_to_string(file).unwrap_or_default();
-        for (name, value) in text.lines().filter_map(|line| line.split_once('=')) {
+        let bytes = fs::read(file).unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        // NCCL keeps a name's first value. This crate reads its own from the environment alone.
+        let lines = text
+            .lines()
+            .rev()
+            .filter(|line| !line.starts_with("NCCL_RS_"));
+        for (name, value) in lines.filter_map(|line| line.split_once('=')) {
             settings.insert(name.into(), (value.into(), file.display().to_string()));
         }
     }
@@ -89,8 +96,11 @@ fn read_settings() -> BTreeMap<String, (String, String)> {
             .iter()
             .any(|word| name.contains(word))
     };
-    for (_, (value, _)) in settings.iter_mut().filter(|(name, _)| is_secret(name)) {
-        *value = "(hidden)".into();
+    for (name, (value, _)) in &mut settings {
+        let has_login = value.contains("://") && value.contains('@');
+        if is_secret(name) || has_login {
+            *value = "(hidden)".into();
+        }
     }
     settings
 }

@@ -59,8 +59,12 @@ pub fn main() {
         }
         report
     };
+    if report.finish() {
+        // An exit handler takes leave of the launcher, which would otherwise fail the job.
+        std::process::exit(0);
+    }
     // SAFETY: `_exit` has no preconditions. CUDA's exit handlers would wait for a stuck kernel.
-    unsafe { libc::_exit(i32::from(!report.finish())) }
+    unsafe { libc::_exit(1) }
 }
 
 fn examine_machine(arguments: &Arguments) -> Report {
