@@ -33,10 +33,11 @@ pub fn register(suite: &mut Suite) {
             },
         );
     }
-    let mpirun = if is_installed("mpirun.openmpi") {
-        "mpirun.openmpi"
-    } else {
-        "mpirun"
+    // A plain `mpirun` may be MPICH's.
+    let banner = Command::new("mpirun").arg("--version").output();
+    let mpirun = match banner {
+        Ok(banner) if String::from_utf8_lossy(&banner.stdout).contains("(Open") => "mpirun",
+        _ => "mpirun.openmpi",
     };
     let open_mpi = Launcher {
         words: words(&format!(

@@ -97,11 +97,9 @@ impl Launch {
             self.master()?
                 .ok_or_else(|| half_set(CHOICE, "MASTER_ADDR"))
         };
-        let address = |text| {
-            Address::parse(text).map_err(|_| {
-            self.variables.refuse(CHOICE, "`pmix`, `pmi`, `torch`, `tcp`, `tcp://host:port`, or a folder such as `/shared/run`")
-        })
-        };
+        let forms =
+            "`pmix`, `pmi`, `torch`, `tcp`, `tcp://host:port`, or a folder as `/path` or `./path`";
+        let address = |text| Address::parse(text).map_err(|_| self.variables.refuse(CHOICE, forms));
         let (scheme, rest) = text.split_once("://").unwrap_or((text, ""));
         Ok(Some(match (scheme.to_lowercase().as_str(), rest) {
             ("pmi", "") => Route::Pmi,

@@ -6,12 +6,14 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::ManuallyDrop;
 use std::{io, ptr};
 
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
 
 use crate::launch::detect::variables::Variables;
 use crate::launch::os;
 
 const SONAME: &str = "libpmix.so.2";
+/// An Open MPI 4 that was built with its own PMIx has no `libpmix`, only this plugin that holds it.
+const BUNDLED: &str = "mca_pmix_pmix3x.so";
 const OVERRIDE: &str = "NCCL_RS_PMIX_LIBRARY";
 
 const TYPE_BOOL: u16 = 1;
@@ -89,10 +91,13 @@ impl Api {
         let candidates = match variables.get(OVERRIDE) {
             Some(path) => vec![(path.to_owned(), 0)],
             None => {
-                let launchers = os::ancestors().find_map(library_of).map(|path| (path, 0));
+                let launchers = os::ancestors().find_map(|process| {
+                    let maps = std::fs::read(format!("/proc/{process}/maps")).ok()?;
+                    library_in(&String::from_utf8_lossy(&maps))
+                });
                 [
                     Some((SONAME.to_owned(), libc::RTLD_NOLOAD)),
-                    launchers,
+                    launchers.map(|path| (path, 0)),
                     Some((SONAME.to_owned(), 0)),
                 ]
                 .into_iter()
@@ -116,10 +121,17 @@ impl Api {
     }
 
     fn open(path: &str, flags: c_int) -> Result<Self, libloading::Error> {
+        // The bundled copy's plugins are not linked to it, and find only global symbols. Any other
+        // stays local, lest it stand in for the PMIx of an MPI that is loaded later.
+        let scope = if path.ends_with(BUNDLED) {
+            RTLD_GLOBAL
+        } else {
+            RTLD_LOCAL
+        };
         // SAFETY: the file is the PMIx client of the launcher, the system or the user's choice, whose
         // initialisers are harmless. It is never unloaded, so the functions stay valid.
         let library =
-            ManuallyDrop::new(unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) }?);
+            ManuallyDrop::new(unsafe { Library::open(Some(path), RTLD_NOW | scope | flags) }?);
         // SAFETY: each field has the signature that the PMIx standard gives the function.
         unsafe {
             Ok(Self {
@@ -134,14 +146,15 @@ impl Api {
     }
 }
 
-/// The `libpmix` that a process has loaded. Launchers are often installed outside the system's path.
-fn library_of(process: u32) -> Option<String> {
-    let maps = std::fs::read_to_string(format!("/proc/{process}/maps")).ok()?;
-    let mut paths = maps
-        .lines()
-        .filter_map(|line| Some(&line[line.find('/')?..]));
-    paths
-        .find(|path| path.contains("/libpmix.so"))
+/// The PMIx in a process's memory map. Launchers are often installed outside the system's path.
+fn library_in(maps: &str) -> Option<String> {
+    let paths = || {
+        maps.lines()
+            .filter_map(|line| Some(&line[line.find('/')?..]))
+    };
+    ["/libpmix.so", BUNDLED]
+        .into_iter()
+        .find_map(|name| paths().find(|path| path.contains(name)))
         .map(str::to_owned)
 }
 
@@ -278,5 +291,22 @@ impl Client {
         // SAFETY: as above; what was needed has been copied out.
         unsafe { libc::free(found.cast()) };
         value.ok_or_else(|| io::Error::other(format!("PMIx_Get gave {key:?} another type")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::library_in;
+
+    #[test]
+    fn the_launchers_library_is_found_on_its_own_or_inside_open_mpi() {
+        let found = |paths: &[&str]| {
+            let line = |path| format!("7f00-7f10 r-xp 00000000 fe:00 12    {path}\n");
+            library_in(&String::from_iter(paths.iter().map(line)))
+        };
+        let (alone, inside) = ("/my mpi/libpmix.so.2.6.2", "/m/mca_pmix_pmix3x.so");
+        assert_eq!(found(&["[heap]", "/m/mca_pmix_ext3x.so"]), None);
+        assert_eq!(found(&["/m/pmix/mca_gds_hash.so", inside]).unwrap(), inside);
+        assert_eq!(found(&[inside, alone]).unwrap(), alone);
     }
 }
