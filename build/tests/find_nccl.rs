@@ -59,7 +59,7 @@ fn each_naming_variable_outranks_those_before_it() {
         ("NCCL_ROOT", "home/c", "~/c"),
         ("NCCL_HOME", "work/d", "./d/"),
         ("NCCL_ROOT_DIR", "e e", "@/e e"),
-        ("NCCL_LIB_DIR", "f", "@/f/lib"),
+        ("NCCL_LIB_DIR", "f", " @/f/lib\r\n"),
         ("NCCL_LIBRARY", "g", "@/g/lib/libnccl.so.2"),
     ];
     for (name, prefix, value) in names {
@@ -83,7 +83,10 @@ fn a_named_place_without_nccl_is_an_error() {
         m.features("prebuilt")
             .set(name, "@/empty")
             .fails(&[name, "@/empty"]);
-        assert_eq!(m.set(name, "").library().unwrap(), "@/usr/lib/libnccl.so.2");
+        assert_eq!(
+            m.set(name, " ").library().unwrap(),
+            "@/usr/lib/libnccl.so.2"
+        );
     }
 }
 

@@ -150,7 +150,7 @@ fn each_step_outranks_those_before_it() {
         "open:@/mine/libnccl.so.2 load",
         &["loaded 2.18.1 @/mine/libnccl.so.2 split=true"],
     );
-    vars.push(("NCCL_RS_LIBRARY", "exact.so"));
+    vars.push(("NCCL_RS_LIBRARY", "exact.so \r"));
     f.expect(
         &vars,
         "open:@/mine/libnccl.so.2 load",

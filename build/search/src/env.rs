@@ -95,11 +95,12 @@ impl Env {
         )
     }
 
-    /// A variable whose change is no reason to build again. Empty counts as unset.
+    /// A variable whose change is no reason to build again, without the spaces around it. Blank
+    /// counts as unset.
     pub fn unwatched(&self, name: &str) -> Option<&OsStr> {
         self.vars
             .get(OsStr::new(name))
-            .map(OsString::as_os_str)
+            .map(|value| value.to_str().map_or(&**value, |text| text.trim().as_ref()))
             .filter(|value| !value.is_empty())
     }
 
@@ -116,9 +117,9 @@ impl Env {
             })
     }
 
-    /// A variable as trimmed text.
+    /// A variable as text.
     pub fn text(&self, name: &str) -> Option<String> {
-        Some(self.var(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+        Some(self.var(name)?.to_string_lossy().into_owned())
     }
 
     /// A variable that is on or off.
