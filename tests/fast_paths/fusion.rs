@@ -30,6 +30,14 @@ pub fn register(suite: &mut Suite) {
     suite
         .case("fusion::one_bad_buffer_launches_nothing", bad_input)
         .on("p1,p2,t2");
+    suite
+        .case(
+            "fusion::a_failed_launch_warns_the_neighbours",
+            failed_launch,
+        )
+        .env("NCCL_EMULATOR_FAIL", "ncclBroadcast=3")
+        .on("t2")
+        .emulator_only();
     suite.case("fusion::can_be_recorded", recorded).on("p2,t2");
     suite
         .case("fusion::a_bucket_lends_its_tensors", bucket)
@@ -176,6 +184,18 @@ fn bad_input(rank: &mut Rank) -> Result {
     );
     together(rank, &comm, || comm.broadcast_fused(&mut buffers, 0))?;
     assert_filled(&comm, &buffers, 0)
+}
+
+/// The abort comes before the call's marker, and must not take the rank for an idle one.
+fn failed_launch(rank: &mut Rank) -> Result {
+    let comm = fixture::own_comm(rank, Comm::builder())?;
+    let mut buffers = filled(&comm, 1)?;
+    if comm.rank() == 0 {
+        assert_refused(comm.broadcast_fused(&mut buffers, 0), "code 3");
+    }
+    rank.barrier();
+    assert_refused(comm.synchronize(), "code 3");
+    Ok(())
 }
 
 fn recorded(rank: &mut Rank) -> Result {

@@ -1,5 +1,9 @@
 //! Buffers that the communicator allocates.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use nccl::cudarc::driver::DriverError;
+use nccl::cudarc::driver::sys::CUresult;
 use nccl::{Comm, Error, MemoryKind, ReduceOp, Version};
 use nccl_harness::{Mode, Rank, Result, Suite};
 
@@ -24,6 +28,17 @@ pub fn register(suite: &mut Suite) {
             lifetimes,
         )
         .on("p2,t2");
+    suite
+        .case(
+            "memory::a_drop_that_cannot_wait_is_made_up_for",
+            late_release,
+        )
+        .on("p2,t2")
+        .emulator_only();
+    suite
+        .case("memory::a_parked_error_is_returned", parked_error)
+        .on("p1")
+        .emulator_only();
     for version in ["2.15.5", "2.21.5"] {
         suite
             .case(
@@ -161,4 +176,41 @@ fn lifetimes(rank: &mut Rank) -> Result {
     );
     drop((window, registered));
     Ok(stream.synchronize()?)
+}
+
+/// The emulator ends a process that closes with registrations left.
+fn late_release(rank: &mut Rank) -> Result {
+    let comm = fixture::own_comm(rank, Comm::builder())?;
+    let window = comm.alloc::<u8>(64, MemoryKind::Window)?;
+    let unwound = catch_unwind(AssertUnwindSafe(|| {
+        let _dropped_by_the_panic = window;
+        resume_unwind(Box::new(()))
+    }));
+    assert!(unwound.is_err());
+
+    let free = || comm.stream().context().mem_get_info().map(|(free, _)| free);
+    let buffer = comm.alloc::<u8>(1 << 20, MemoryKind::Registered)?;
+    comm.suspend()?;
+    let before = free()?;
+    drop(buffer);
+    comm.stream().synchronize()?;
+    comm.resume()?;
+    assert!(free()? >= before + (1 << 20), "resuming did not free it");
+
+    let buffer = comm.alloc::<u8>(64, MemoryKind::Registered)?;
+    comm.suspend()?;
+    drop(buffer);
+    Ok(comm.close()?)
+}
+
+/// cudarc keeps an error from a `Drop` for the context's next call.
+fn parked_error(rank: &mut Rank) -> Result {
+    let comm = fixture::comm(rank)?;
+    for kind in [MemoryKind::Plain, MemoryKind::Registered] {
+        let parked = DriverError(CUresult::CUDA_ERROR_INVALID_VALUE);
+        comm.stream().context().record_err::<()>(Err(parked));
+        assert!(matches!(comm.alloc::<u8>(8, kind), Err(Error::Cuda { .. })));
+        assert_eq!(comm.alloc::<u8>(8, kind)?.kind(), kind);
+    }
+    Ok(())
 }

@@ -53,6 +53,7 @@ impl Fusion<'_> {
             let mut scratch = lock(&self.comm.owner.scratch);
             let packer =
                 Scratch::acquire(&mut scratch, lane).map_err(|error| self.failed(error))?;
+            let _marking = lane.shared.progress.marking();
             for (index, round) in rounds.iter().enumerate() {
                 pieces.push(Span {
                     address: packer.scratch(),

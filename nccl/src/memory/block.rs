@@ -11,7 +11,8 @@ use super::MemoryKind;
 use crate::Comm;
 use crate::ffi::cuda::{self, DriverResult, Event, StreamRef, beside_captures};
 use crate::ffi::nccl::{Caller, call};
-use crate::submission::shared::Shared;
+use crate::submission::regions::Bequest;
+use crate::submission::shared::{Gate, Shared};
 use crate::values::error::Result;
 
 const ALLOC: &str = "alloc";
@@ -37,6 +38,20 @@ impl Registration {
             Self::Local(_) => None,
             Self::Window(handle) => Some(handle as ncclWindow_t),
         }
+    }
+
+    /// # Safety
+    /// The registration is `shared`'s and is used no more, and its work has finished.
+    unsafe fn end(self, shared: &Shared, gate: &Gate<'_>) -> Result<()> {
+        let (caller, comm) = (shared.caller(RELEASE), shared.handle(gate, RELEASE)?);
+        // SAFETY: the gate keeps the communicator alive, and the caller vouches for the rest.
+        let started = unsafe {
+            match self {
+                Self::Local(handle) => call!(caller, ?ncclCommDeregister(comm, handle as _)),
+                Self::Window(handle) => call!(caller, ?ncclCommWindowDeregister(comm, handle as _)),
+            }
+        };
+        shared.settle(gate, RELEASE, started)
     }
 }
 
@@ -101,7 +116,7 @@ impl Block {
     }
 
     /// Frees the block once `comm`'s stream has come this far. If the communicator is in no state
-    /// to deregister it, that waits until the communicator has ended.
+    /// to deregister it, that waits until the communicator resumes or ends.
     pub(super) fn release(mut self, comm: &Comm, is_deregistrable: bool) {
         let shared = &comm.lane.shared;
         shared.regions.remove(self.address);
@@ -133,28 +148,34 @@ impl Block {
         let Some(registration) = self.registration else {
             return Ok(());
         };
-        shared.manage(RELEASE, move |shared, gate| {
-            let (caller, comm) = (shared.caller(RELEASE), shared.handle(gate, RELEASE)?);
-            // SAFETY: the handle is this communicator's and is used no more, and its work has finished.
-            let started = unsafe {
-                match registration {
-                    Registration::Local(handle) => {
-                        call!(caller, ?ncclCommDeregister(comm, handle as _))
-                    }
-                    Registration::Window(handle) => {
-                        call!(caller, ?ncclCommWindowDeregister(comm, handle as _))
-                    }
-                }
-            };
-            shared.settle(gate, RELEASE, started)
+        // SAFETY: the block is being released, and a wait has just vouched for its work.
+        shared.manage(RELEASE, move |shared, gate| unsafe {
+            registration.end(shared, gate)
         })
+    }
+
+    fn is_idle(&self) -> DriverResult<bool> {
+        self.idle.as_ref().map_or(Ok(false), Event::has_fired)
+    }
+}
+
+impl Bequest for Block {
+    fn redeem(&mut self, shared: &Shared, gate: &Gate<'_>) -> bool {
+        // SAFETY: the block was released, and the communicator is idle.
+        let end = |registration: Registration| unsafe { registration.end(shared, gate) };
+        if let Some(Err(error)) = self.registration.map(end) {
+            log::warn!("{error}");
+            return false;
+        }
+        self.registration = None;
+        cuda::bind(&self.context).and_then(|()| beside_captures(|| self.is_idle())) == Ok(true)
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
         let free = || {
-            if !self.idle.as_ref().map_or(Ok(false), Event::has_fired)? {
+            if !self.is_idle()? {
                 return Ok(false);
             }
             // SAFETY: this value owns the allocation, whose last use has finished. It is

@@ -35,7 +35,8 @@ pub enum MemoryKind {
 /// In a call on memory that is not plain, all ranks must use the same kind at the same offsets.
 ///
 /// It keeps its communicator alive. Unless it is plain, dropping it waits as
-/// [`Comm::synchronize`] does. After a failure the memory is freed with the communicator instead.
+/// [`Comm::synchronize`] does. After a failure or during a panic the memory is freed with the
+/// communicator instead, and while that is suspended, when it resumes.
 pub struct CommBuffer<T> {
     /// Never lent whole, since a swap would let cudarc free NCCL's memory.
     slice: ManuallyDrop<CudaSlice<T>>,
@@ -83,6 +84,8 @@ impl Comm {
             MemoryKind::Registered => shared.library.api().ncclCommRegister.is_some(),
             MemoryKind::Window => shared.library.api().ncclCommWindowRegister.is_some(),
         };
+        // `upgrade_device_ptr` panics on an error that cudarc has parked.
+        self.stream().context().check_err().map_err(cuda)?;
         let block = (is_available && len > 0)
             .then(|| Block::new(shared, bytes))
             .transpose()?;
@@ -163,8 +166,12 @@ impl<T> Drop for CommBuffer<T> {
         // SAFETY: the field is not used again.
         let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
         if let Some(block) = self.block.take() {
-            // This makes the slice's stream wait for its uses on other streams.
+            // `leak` makes the slice's stream wait for its uses on other streams, but not while an
+            // error is parked.
+            let context = self.comm.stream().context();
+            let parked = context.check_err();
             slice.leak();
+            context.record_err(parked);
             block.release(&self.comm, self.is_ready);
         }
     }

@@ -83,6 +83,7 @@ impl Comm {
             // SAFETY: the gate keeps the handle alive and to ourselves.
             let outcome = unsafe { call!(caller, ?ncclCommResume(handle)) };
             shared.settle(gate, RESUME, outcome)?;
+            shared.redeem_bequests(gate, RESUME);
             shared.suspended.store(false, Ordering::Relaxed);
             Ok(())
         })

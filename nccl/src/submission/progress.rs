@@ -1,7 +1,7 @@
 //! How far a communicator's work has come, and for how long it has stood still.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -28,6 +28,7 @@ struct Marker {
     /// The first call that it stands for, or 0.
     sequence: u64,
     /// cudarc stops ordering frees once its last extra stream is dropped, work pending or not.
+    /// And a new stream could get the same handle.
     _keep: Option<Arc<CudaStream>>,
 }
 
@@ -58,6 +59,8 @@ pub(crate) struct Progress {
     unmarked: AtomicU64,
     /// The call that a thread is launching, or 0.
     launching: AtomicU64,
+    /// How many [`Marking`]s are alive.
+    marking: AtomicUsize,
     /// A framework captured calls, and may replay them unseen.
     captured: AtomicBool,
     first_seen: Mutex<Option<(Obstacle, Instant)>>,
@@ -77,6 +80,7 @@ impl Default for Progress {
             oldest_call: AtomicU64::new(0),
             unmarked: AtomicU64::new(0),
             launching: AtomicU64::new(0),
+            marking: AtomicUsize::new(0),
             captured: AtomicBool::new(false),
             first_seen: Mutex::new(None),
         }
@@ -102,8 +106,20 @@ impl Progress {
         self.captured.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn was_captured(&self) -> bool {
-        self.captured.load(Ordering::Relaxed)
+    /// Hold this while a call may be in a stream and its marker is yet to be placed.
+    pub(crate) fn marking(&self) -> Marking<'_> {
+        self.marking.fetch_add(1, Ordering::AcqRel);
+        Marking(self)
+    }
+
+    /// Whether no call can be running. It does not ask the driver, so it errs towards `false`.
+    pub(super) fn is_idle(&self) -> bool {
+        // A call passes through these states in this order, so none slips between the reads.
+        !(self.is_launching()
+            || self.has_unmarked_calls()
+            || self.marking.load(Ordering::Acquire) != 0
+            || self.has_marked_calls()
+            || self.captured.load(Ordering::Relaxed))
     }
 
     pub(super) fn placed(&self) -> u64 {
@@ -119,7 +135,7 @@ impl Progress {
     }
 
     pub(super) fn has_unmarked_calls(&self) -> bool {
-        self.unmarked.load(Ordering::Relaxed) != 0
+        self.unmarked.load(Ordering::Acquire) != 0
     }
 
     /// The oldest call not known to have finished.
@@ -246,6 +262,14 @@ impl Progress {
     }
 }
 
+pub(crate) struct Marking<'p>(&'p Progress);
+
+impl Drop for Marking<'_> {
+    fn drop(&mut self) {
+        self.0.marking.fetch_sub(1, Ordering::Release);
+    }
+}
+
 /// Bisects `len` events that fire in order, trying the last one first.
 fn count_fired(len: usize, has_fired: impl Fn(usize) -> DriverResult<bool>) -> DriverResult<usize> {
     let (mut fired, mut unfired, mut probe) = (0, len, len - 1);
@@ -279,23 +303,27 @@ impl Lane {
     /// Follows a call with a marker, whatever the watchdog does.
     #[inline]
     pub(crate) fn place_marker(&self, sequence: u64) -> DriverResult<()> {
-        let keep = (!self.is_home).then(|| Arc::clone(&self.stream));
         self.shared
             .progress
-            .place(self.visible(), keep, sequence)
+            .place(self.visible(), self.stream_to_keep(), sequence)
             .map(drop)
     }
 
     /// Places a marker behind all that the stream holds, and returns its number.
     pub(super) fn mark_stream(&self) -> DriverResult<u64> {
         let progress = &self.shared.progress;
+        let marking = (self.is_home && progress.has_unmarked_calls()).then(|| progress.marking());
         // Taken before the record, so that a call which another thread adds stays unmarked.
-        let covered = if self.is_home {
-            progress.unmarked.swap(0, Ordering::AcqRel)
-        } else {
-            0
+        let covered = match marking {
+            Some(_) => progress.unmarked.swap(0, Ordering::AcqRel),
+            None => 0,
         };
-        progress.place(self.visible(), None, covered)
+        progress.place(self.visible(), self.stream_to_keep(), covered)
+    }
+
+    #[inline]
+    fn stream_to_keep(&self) -> Option<Arc<CudaStream>> {
+        (!self.is_home).then(|| Arc::clone(&self.stream))
     }
 }
 

@@ -4,6 +4,27 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::lock;
+use super::shared::{Gate, Shared};
+use crate::ffi::nccl::Status;
+
+/// Memory that was dropped when it could not be deregistered.
+pub(crate) trait Bequest: Send {
+    /// Deregisters it from a healthy, idle communicator, and tells whether it can now be freed.
+    fn redeem(&mut self, shared: &Shared, gate: &Gate<'_>) -> bool;
+}
+
+impl Shared {
+    /// Releases the bequests, unless the communicator has failed. Its work must have finished.
+    pub(crate) fn redeem_bequests(&self, gate: &Gate<'_>, operation: &'static str) {
+        let is_healthy = || {
+            self.alive(operation).is_ok()
+                && matches!(self.async_status(gate, operation), Ok(Status::Done))
+        };
+        let mut bequests = std::mem::take(&mut lock(&self.regions.0).bequests);
+        bequests.retain_mut(|bequest| !(is_healthy() && bequest.redeem(self, gate)));
+        lock(&self.regions.0).bequests.append(&mut bequests);
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Regions(Mutex<Table>);
@@ -13,7 +34,7 @@ struct Table {
     by_start: BTreeMap<u64, Region>,
     /// Windows are made together, so all ranks number them alike.
     windows: usize,
-    bequests: Vec<Box<dyn Send>>,
+    bequests: Vec<Box<dyn Bequest>>,
 }
 
 #[derive(Clone, Copy)]
@@ -34,8 +55,8 @@ impl Regions {
         lock(&self.0).by_start.remove(&start);
     }
 
-    /// Keeps memory that NCCL may still refer to until the communicator has ended.
-    pub(crate) fn bequeath(&self, memory: Box<dyn Send>) {
+    /// Keeps memory that NCCL may still refer to until it is redeemed or the communicator has ended.
+    pub(crate) fn bequeath(&self, memory: Box<dyn Bequest>) {
         lock(&self.0).bequests.push(memory);
     }
 

@@ -127,14 +127,8 @@ impl Shared {
     pub(super) fn detach(&self, gate: &Gate<'_>) -> Remains<'_> {
         let handle = self.take_handle(gate).filter(|_| !self.borrowed);
         if let (Some(_), Some(board)) = (handle, &self.family.board) {
-            let progress = &self.progress;
-            // The driver may be blocked, so it is not asked. Stale progress errs on the safe side.
             let has_relatives = Arc::strong_count(&self.family) > 1;
-            let is_idle = !(progress.has_marked_calls()
-                || progress.has_unmarked_calls()
-                || progress.is_launching()
-                || progress.was_captured()
-                || has_relatives);
+            let is_idle = self.progress.is_idle() && !has_relatives;
             let reason = match self.family.fate.get().map(Arc::as_ref) {
                 Some(Error::Aborted { by, reason }) if *by == self.rank => reason.clone(),
                 cause => cause.map_or_else(String::new, Error::to_string),
@@ -241,6 +235,7 @@ impl Shared {
             self.take_handle(&gate);
             return self.alive(operation);
         }
+        self.redeem_bequests(&gate, operation);
         // Destroy frees nothing of a failed communicator.
         let state = self
             .alive(operation)
