@@ -21,12 +21,16 @@
 //!
 //! - **Ranks make matching calls**, in one order: the same operation, count, type, operator and
 //!   root, on the same kind of memory at the same offsets, and a receive of the same size for each
-//!   send. A mismatch can hang or overwrite a peer's device memory. `NCCL_RS_CHECK=1` verifies it
-//!   for collectives.
-//! - **After a failure, ranks in one process all abort before any frees its buffers.** Until a
-//!   rank aborts, its kernel may still write to its neighbours' buffers.
+//!   send, on the same side of any gather, scatter or all-to-all. A mismatch can hang or overwrite a
+//!   peer's device memory. `NCCL_RS_CHECK=1` verifies it for collectives.
+//! - **After a failure, ranks in one process all abort or revoke before any frees its buffers** or
+//!   drops its communicator. Until then a rank's kernel may still write to its neighbours' memory.
 //! - **No other code holds an NCCL group open on the calling thread**, as
-//!   `cudarc::nccl::group_start` does, or begins to capture a stream while a call uses it.
+//!   `cudarc::nccl::group_start` does, or begins to capture a stream while a call uses it. No
+//!   call is given a buffer whose stream, or last use, is in a capture that the call is not in.
+//! - **NCCL is left to order replays with other calls.** If [`CommBuilder::graph_usage_mode`],
+//!   [`CommBuilder::graph_stream_ordering`] or `NCCL_GRAPH_MIXING_SUPPORT=0` turns that off, the
+//!   program keeps NCCL's rules for that mode.
 //! - **Using a buffer on several streams is as safe as it is in cudarc.** That remembers only a
 //!   buffer's last reader, and takes the per-thread stream of all threads for one.
 #![deny(unsafe_code)]

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use nccl::ReduceOp::Sum;
-use nccl::{AllReduce, Error, RecvFrom, SendRecv, SendTo};
+use nccl::{AllReduce, AllToAll, Error, RecvFrom, SendRecv, SendTo};
 use nccl_harness::{Result, Suite};
 
 use crate::rig::{Rig, assert_fails, builder, case, on_a_gpu_only, terms_of};
@@ -15,6 +15,9 @@ pub fn register(suite: &mut Suite) {
     case(suite, forgetting_launches_nothing);
     case(suite, inner_calls_launch_first);
     case(suite, messages_to_one_peer_keep_their_order);
+    case(suite, an_all_to_all_inside_a_message_to_self_is_refused)
+        .emulator_only()
+        .on("p1,p2");
     case(suite, views_made_inside_are_taken_by_value);
     case(suite, a_communicator_dropped_inside_lasts_until_the_launch).only(on_a_gpu_only("p3"));
     case(suite, blocking_and_nonblocking_do_not_mix)
@@ -148,4 +151,24 @@ fn blocking_and_nonblocking_do_not_mix(rig: &Rig) -> Result {
     rig.assert_untouched(&first)?;
     rig.assert_usable(&rig.comm)?;
     rig.assert_usable(&nonblocking)
+}
+
+/// NCCL would pair the send with a part of the all-to-all, which is of another size.
+fn an_all_to_all_inside_a_message_to_self_is_refused(rig: &Rig) -> Result {
+    let (comm, me) = (&rig.comm, rig.rank());
+    let (src, mut dst) = (rig.terms(8)?, rig.untouched(8)?);
+    let mut parts = rig.untouched(rig.size())?;
+    let outcome = nccl::group(|g| {
+        g.add(comm, SendTo::new(&src, me))?;
+        g.add(comm, AllToAll::in_place(&mut parts))?;
+        g.add(comm, RecvFrom::new(&mut dst, me))
+    });
+    assert_fails(outcome, "between a send to self and its receive");
+    rig.assert_untouched(&dst)?;
+    nccl::group(|g| {
+        g.add(comm, SendTo::new(&src, me))?;
+        g.add(comm, RecvFrom::new(&mut dst, me))?;
+        g.add(comm, AllToAll::in_place(&mut parts))
+    })?;
+    rig.assert_holds(&dst, &terms_of(me, 8))
 }

@@ -14,6 +14,11 @@ pub fn register(suite: &mut Suite) {
     case(suite, sharing_resources_means_sharing_a_fate)
         .emulator_only()
         .on("p2,t4");
+    case(suite, the_environment_can_turn_sharing_on)
+        .env("NCCL_COMM_SPLIT_SHARE_RESOURCES", 1)
+        .env("NCCL_COMM_SHRINK_SHARE_RESOURCES", 1)
+        .emulator_only()
+        .on("p2");
     case(suite, a_colour_or_key_too_large_is_refused);
 }
 
@@ -78,6 +83,21 @@ fn sharing_resources_means_sharing_a_fate(rig: &Rig) -> Result {
             rig.assert_usable(&parent)?;
         }
     }
+    Ok(())
+}
+
+fn the_environment_can_turn_sharing_on(rig: &Rig) -> Result {
+    let parent = rig.join(builder())?;
+    let child = parent.split(Some(0), 0)?.ok_or("no child")?;
+    child.abort_handle().abort();
+    assert_fails(parent.status(), "aborted the communicator");
+
+    let parent = rig.join(builder())?;
+    if rig.rank() == 0 {
+        parent.shrink(&[1])?.abort_handle().abort();
+        assert_fails(parent.status(), "aborted the communicator");
+    }
+    rig.peers.barrier();
     Ok(())
 }
 

@@ -104,7 +104,14 @@ impl RawConfig {
 const MOST_CTAS: c_int = 64;
 
 impl Config {
-    pub(crate) fn is_on(&self, option: &str) -> bool {
+    /// Whether NCCL may let a split or shrunk child share resources. Its `variable` outranks the
+    /// option, and to assume sharing where there is none is harmless.
+    pub(crate) fn may_share(&self, option: &str, variable: &str) -> bool {
+        let value = std::env::var(variable).unwrap_or_default();
+        self.is_on(option) || !matches!(value.trim(), "" | "0")
+    }
+
+    fn is_on(&self, option: &str) -> bool {
         self.settings
             .get(option)
             .is_some_and(|setting| setting.value != 0)

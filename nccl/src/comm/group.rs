@@ -13,7 +13,8 @@ use crate::values::error::Result;
 ///
 /// Use it for sends and receives that depend on each other, to drive several ranks from one
 /// thread, or to launch many small operations at the cost of one. They may run in any order, but
-/// messages to one peer keep theirs.
+/// messages to one peer keep theirs. A gather, scatter or all-to-all is made of messages too, so a
+/// send and its receive must be on the same side of it.
 ///
 /// Nothing is launched until `record` returns `Ok`, so an error or a panic in it launches nothing.
 /// A direct call or another group inside `record` is launched at once, **before** this group.

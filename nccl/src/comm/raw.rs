@@ -109,7 +109,7 @@ impl CommBuilder {
     ///
     /// # Safety
     /// `handle` is a ready communicator of the NCCL that this crate loaded, shares no resources
-    /// with another, and is used by no other code from now on.
+    /// with another (nor will with a child), and is used by no other code from now on.
     ///
     /// # Errors
     /// If `handle` is null or on another GPU than `stream`. The caller then still owns it.
@@ -124,9 +124,10 @@ impl CommBuilder {
     /// owner aborts it.
     ///
     /// # Safety
-    /// `handle` is a ready communicator of the NCCL that this crate loaded. It is not ended,
-    /// revoked or suspended before the result and all that was made from it are dropped, and no
-    /// other code calls it while one of their methods runs or a completion is awaited.
+    /// `handle` is a ready communicator of the NCCL that this crate loaded, and will share no
+    /// resources with a child. It is not ended, revoked or suspended before the result and all that
+    /// was made from it are dropped, and no other code calls it while one of their methods runs or
+    /// a completion is awaited.
     ///
     /// # Errors
     /// As [`from_raw`](Self::from_raw).

@@ -67,16 +67,18 @@ impl CommBuilder {
                 .wait()
                 .map(|()| false)?,
             // This rank may only have heard of it, and still have kernels running.
-            Err(Error::Revoked { .. }) => parent.revoke().map(|()| true)?,
+            Err(Error::Revoked { .. }) => shared.revoke().map(|()| true)?,
             Err(error) => return Err(error),
         };
+        let config = &parent.settings().config;
         let descent = Descent {
             operation: SPLIT,
             identity: parent
                 .next_child()
                 .zip(color)
                 .map(|(child, color)| child.number(color)),
-            shares_resources: parent.settings().config.is_on("split_share") && !is_revoked,
+            shares_resources: !is_revoked
+                && config.may_share("split_share", "NCCL_COMM_SPLIT_SHARE_RESOURCES"),
         };
         // SAFETY: the call makes a communicator from the parent, which is locked and idle.
         unsafe {

@@ -7,12 +7,9 @@ mod revoke;
 mod shrink;
 mod suspend;
 
-use std::sync::Arc;
-
 pub use suspend::MemoryStats;
 
 use crate::Result;
-use crate::submission::shared::Shared;
 use crate::values::error::Origin;
 
 /// A sorted copy of `ranks`, which must name ranks below `size`, at least one and none twice.
@@ -31,20 +28,5 @@ fn ascending(
     match ranks.windows(2).find(|pair| pair[0] == pair[1]) {
         Some(pair) => Err(origin.invalid(format!("`{argument}` holds rank {} twice", pair[0]))),
         None => Ok(ranks),
-    }
-}
-
-impl Shared {
-    /// Refuses `operation` where it would disturb a communicator's other users behind their backs.
-    fn require_sole_use(&self, operation: &'static str) -> Result<()> {
-        let problem = if self.borrowed {
-            "the communicator is borrowed, so this is for its owner to do"
-        } else if Arc::strong_count(&self.family) > 1 {
-            "the communicator shares its resources with another. Drop that first, or turn \
-             `split_share` and `shrink_share` off"
-        } else {
-            return Ok(());
-        };
-        Err(self.origin(operation).invalid(problem))
     }
 }

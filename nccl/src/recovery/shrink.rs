@@ -73,10 +73,12 @@ impl Comm {
         if cancels {
             parent.mark_revoked(SHRINK)?;
         }
+        let config = &self.settings().config;
         let descent = Descent {
             operation: SHRINK,
             identity: self.identity_without(&excluded),
-            shares_resources: self.settings().config.is_on("shrink_share") && !cancels,
+            shares_resources: !cancels
+                && config.may_share("shrink_share", "NCCL_COMM_SHRINK_SHARE_RESOURCES"),
         };
         let mut list: Vec<_> = excluded.into_iter().map(int).collect();
         let start = move |caller, handle, slot, config| {

@@ -12,6 +12,7 @@ pub(crate) mod ordering;
 mod progress;
 pub(crate) mod recording;
 pub(crate) mod regions;
+mod revocation;
 pub(crate) mod scratch;
 pub(crate) mod shared;
 mod spin;
@@ -98,6 +99,15 @@ fn pair_messages_to_self(entries: &[Entry<'_, '_>]) -> Result<()> {
     let mut sizes: HashMap<_, (&Entry<'_, '_>, Vec<usize>, Vec<usize>)> = HashMap::new();
     for entry in entries {
         let (shared, signature) = (&entry.lane.shared, &entry.call.signature);
+        // NCCL queues such a collective's messages with the user's, and pairs them in order.
+        if signature.is_made_of_messages()
+            && (sizes.get(&Arc::as_ptr(shared))).is_some_and(|sizes| sizes.1.len() != sizes.2.len())
+        {
+            return Err(entry.origin().invalid(
+                "it stands between a send to self and its receive, which NCCL would pair with its \
+                 parts. Add both before it, or both after",
+            ));
+        }
         let own = |message: Option<(usize, usize)>| {
             message
                 .filter(|&(peer, _)| peer == shared.rank)

@@ -51,6 +51,14 @@ impl Signature {
         matches!(self.party, Party::All | Party::Root(_))
     }
 
+    /// Whether NCCL runs this collective as sends and receives.
+    pub(crate) fn is_made_of_messages(&self) -> bool {
+        matches!(
+            self.name,
+            "gather" | "scatter" | "all_to_all" | "all_to_all_uneven"
+        )
+    }
+
     /// Whether this call sends a two-sided message to `peer`, or receives one from it.
     #[inline]
     pub(crate) fn involves(&self, peer: usize) -> bool {
