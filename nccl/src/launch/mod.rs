@@ -27,12 +27,12 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 pub use self::detect::{Launch, Launcher};
 pub use self::rendezvous::file::FileRendezvous;
+pub use self::rendezvous::place::RegroupRendezvous;
 pub use self::rendezvous::pmi::PmiRendezvous;
 pub use self::rendezvous::pmix::PmixRendezvous;
 pub use self::rendezvous::tcp::TcpRendezvous;
 pub use self::rendezvous::torch::TorchRendezvous;
 pub use self::rendezvous::{Meeting, Rendezvous};
-pub use crate::recovery::regroup::RegroupRendezvous;
 pub use crate::values::launch_error::{LaunchError, MissingRanks};
 use crate::{Comm, CommBuilder, Result, UniqueId};
 

@@ -2,7 +2,7 @@
 
 mod deadline;
 mod grow;
-pub(crate) mod regroup;
+mod regroup;
 mod revoke;
 mod shrink;
 mod suspend;

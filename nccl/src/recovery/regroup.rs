@@ -4,46 +4,14 @@ use std::io::ErrorKind;
 
 use super::ascending;
 use crate::launch::rendezvous::file::PrivateFolder;
+use crate::launch::rendezvous::place::Place;
 use crate::launch::rendezvous::roll::{Party, Survivors};
-use crate::launch::{FileRendezvous, LaunchError, Meeting, TcpRendezvous};
+use crate::launch::{FileRendezvous, LaunchError, Meeting, RegroupRendezvous};
 use crate::values::error::Origin;
 use crate::{Comm, Error, Result, UniqueId};
 
 /// Holds the ranks of any communicator that exists.
 const RECORD_LIMIT: u64 = 64 << 20;
-
-/// A place where survivors can meet: a [`TcpRendezvous`] or a [`FileRendezvous`].
-///
-/// A launcher's own channel cannot serve, because its barrier waits for the dead.
-pub trait RegroupRendezvous: sealed::Sealed {}
-
-impl RegroupRendezvous for TcpRendezvous {}
-impl RegroupRendezvous for FileRendezvous {}
-
-mod sealed {
-    use crate::launch::{FileRendezvous, TcpRendezvous};
-
-    pub enum Place<'a> {
-        Tcp(&'a TcpRendezvous),
-        Folder(&'a FileRendezvous),
-    }
-
-    pub trait Sealed {
-        fn place(&self) -> Place<'_>;
-    }
-
-    impl Sealed for TcpRendezvous {
-        fn place(&self) -> Place<'_> {
-            Place::Tcp(self)
-        }
-    }
-
-    impl Sealed for FileRendezvous {
-        fn place(&self) -> Place<'_> {
-            Place::Folder(self)
-        }
-    }
-}
 
 impl Comm {
     /// Aborts this communicator, and forms a new one of `members` on the same stream with the same
@@ -64,7 +32,8 @@ impl Comm {
     /// A communicator gets at most one successor. The first list whose members have all come is
     /// written to a record, and from then on every other attempt fails, however late. This holds
     /// while **all ranks pass the same rendezvous** and the record is not deleted. A
-    /// [`FileRendezvous`] keeps it in its folder. A [`TcpRendezvous`] keeps it in the temporary
+    /// [`FileRendezvous`] keeps it in its folder. A
+    /// [`TcpRendezvous`](crate::launch::TcpRendezvous) keeps it in the temporary
     /// folder of the host that its address names, so the ranks there must share that folder, and
     /// one of them must be a member.
     ///
@@ -105,12 +74,12 @@ fn meet_again(
     meeting: &Meeting,
     identity: u128,
     members: &[usize],
-    place: sealed::Place<'_>,
+    place: Place<'_>,
 ) -> Result<UniqueId> {
     let folder = match place {
         // Only a process on the address's host can listen there, so all who could decide share this.
-        sealed::Place::Tcp(_) => FileRendezvous::new(std::env::temp_dir()).open()?,
-        sealed::Place::Folder(folder) => folder.open()?,
+        Place::Tcp(_) => FileRendezvous::new(std::env::temp_dir()).open()?,
+        Place::Folder(folder) => folder.open()?,
     };
     let list = members
         .iter()
@@ -133,8 +102,8 @@ fn meet_again(
         }),
     };
     match place {
-        sealed::Place::Tcp(tcp) => tcp.meet(&party),
-        sealed::Place::Folder(folder) => folder.meet(&party),
+        Place::Tcp(tcp) => tcp.meet(&party),
+        Place::Folder(folder) => folder.meet(&party),
     }
 }
 

@@ -6,6 +6,7 @@
 mod board;
 pub(crate) mod deadline;
 pub(crate) mod file;
+pub(crate) mod place;
 pub(crate) mod pmi;
 pub(crate) mod pmix;
 mod pmix_client;
