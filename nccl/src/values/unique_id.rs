@@ -61,11 +61,11 @@ impl fmt::Debug for UniqueId {
 impl FromStr for UniqueId {
     type Err = Error;
 
-    /// Takes either case, and ignores white space around the digits.
+    /// Takes either case, and ignores white space, such as the line breaks of a wrapped paste.
     fn from_str(text: &str) -> Result<Self, Error> {
-        let digits = text.trim();
+        let digits = String::from_iter(text.split_whitespace());
         let mut bytes = [0; BYTES];
-        hex::decode_to_slice(digits, &mut bytes).map_err(|cause| {
+        hex::decode_to_slice(&digits, &mut bytes).map_err(|cause| {
             Origin::new("parsing a UniqueId").invalid(format!(
                 "expected the 256 hexadecimal digits that `to_string` gives, found {} characters ({cause})",
                 digits.chars().count()
@@ -108,7 +108,8 @@ mod tests {
 
     #[test]
     fn pasted_text_parses() {
-        let pasted = format!("  {}\r\n", sample().to_string().to_uppercase());
+        let mut pasted = format!("  {}\r\n", sample().to_string().to_uppercase());
+        pasted.insert_str(81, "\r\n  ");
         assert_eq!(pasted.parse::<UniqueId>().unwrap(), sample());
     }
 
