@@ -25,12 +25,12 @@ pub use config::{CtaPolicy, GraphUsage, HostCftMode, NvlsHostMode};
 pub use group::{Group, group};
 
 use crate::operations::{Call, Enqueue, Operation};
+use crate::submission::direct::submit_call;
 use crate::submission::lane::Lane;
-use crate::submission::launch::Entry;
 use crate::submission::scratch::Scratch;
 use crate::submission::shared::Shared;
+use crate::submission::teardown;
 use crate::submission::wait::Completion;
-use crate::submission::{submit_one, teardown};
 use crate::values::error::{Error, Result};
 use crate::values::unique_id::UniqueId;
 
@@ -182,16 +182,16 @@ impl Comm {
     /// # Errors
     /// Bad input launches nothing and leaves the communicator usable. If the peers did launch,
     /// this rank must now make the corrected call or abort. A failure inside NCCL aborts it.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn run<'a>(&self, operation: impl Operation<'a>) -> Result<()> {
         self.submit(operation.lower(self.lane.shared.rules())?)
     }
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
-    pub(crate) fn submit<'a>(&self, mut call: Call<'a, impl Enqueue + 'a>) -> Result<()> {
-        submit_one(&mut Entry::new(&self.lane, &mut call, Location::caller()))
+    pub(crate) fn submit<'a>(&self, call: Call<'a, impl Enqueue + 'a>) -> Result<()> {
+        submit_call(&self.lane, call, Location::caller())
     }
 
     /// Waits for all of the communicator's calls so far, and all else on this handle's stream.

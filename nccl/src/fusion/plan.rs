@@ -25,20 +25,27 @@ pub(super) fn is_small(bytes: usize) -> bool {
 
 /// Packs small buffers of these sizes in order, leaving out a last few that are not worth a round.
 pub(super) fn rounds(sizes: impl Iterator<Item = usize>) -> Vec<Round> {
-    let mut rounds: Vec<Round> = Vec::new();
-    for (index, size) in sizes.enumerate() {
-        let end_in = |round: &Round| round.bytes.next_multiple_of(ALIGNMENT) + size;
-        match rounds.last_mut() {
-            Some(round) if end_in(round) <= SCRATCH_BYTES => {
-                (round.bytes, round.buffers.end) = (end_in(round), index + 1);
-            }
-            _ => rounds.push(Round {
-                buffers: index..index + 1,
-                bytes: size,
-            }),
+    let mut rounds = Vec::new();
+    let mut last = Round {
+        buffers: 0..0,
+        bytes: 0,
+    };
+    for size in sizes {
+        let mut start = last.bytes.next_multiple_of(ALIGNMENT);
+        if start + size > SCRATCH_BYTES {
+            let next = last.buffers.end;
+            rounds.push(last);
+            (last, start) = (
+                Round {
+                    buffers: next..next,
+                    bytes: 0,
+                },
+                0,
+            );
         }
+        (last.bytes, last.buffers.end) = (start + size, last.buffers.end + 1);
     }
-    rounds.pop_if(|round| round.buffers.len() < FEWEST_PACKED);
+    rounds.extend((last.buffers.len() >= FEWEST_PACKED).then_some(last));
     rounds
 }
 

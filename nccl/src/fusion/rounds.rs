@@ -1,5 +1,6 @@
 //! Launching a fused call: pack, communicate and unpack, as often as the scratch memory needs.
 
+use std::borrow::Cow;
 use std::panic::Location;
 
 use super::plan;
@@ -39,15 +40,12 @@ impl Fusion<'_> {
             if count < plan::FEWEST_PACKED {
                 return self.communicate(spans, false, &enqueue).map(drop);
             }
-            let (mut small, mut pieces) = (Vec::with_capacity(count), Vec::new());
-            for span in spans {
-                if is_small(span) {
-                    &mut small
-                } else {
-                    &mut pieces
-                }
-                .push(*span);
-            }
+            let (small, mut pieces): (Cow<'_, [Span]>, Vec<_>) = if count == spans.len() {
+                (spans.into(), Vec::new())
+            } else {
+                let (small, large): (Vec<_>, _) = spans.iter().copied().partition(is_small);
+                (small.into(), large)
+            };
             let rounds = plan::rounds(small.iter().map(|span| span.bytes));
             pieces.extend(&small[rounds.last().map_or(0, |round| round.buffers.end)..]);
             let mut scratch = lock(&self.comm.owner.scratch);

@@ -36,7 +36,7 @@ impl<'a> AllReduce<'a> {
 
     /// # Safety
     /// Both of the site's buffers hold `count` elements.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn enqueue(at: &Site, count: usize, op: Operator) -> Result<Status> {
         let (src, dst, data_type) = (at.input(0), at.output(0), at.data_type.raw());
         // SAFETY: the caller vouches for the buffers.
@@ -50,18 +50,22 @@ impl<'a> AllReduce<'a> {
 }
 
 impl<'a> Lower<'a> for AllReduce<'a> {
-    #[inline]
+    #[inline(always)]
     fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
         let (Self { src, dst, op }, rules) = (self, rules.of("all_reduce"));
         let count = src.as_ref().unwrap_or(&dst).len;
         rules.length("dst", dst.len, count)?;
         let signature = rules.reducing(rules.signature(count, dst.data_type, Party::All), op)?;
-        let enqueue = move |at: &Site| {
-            // SAFETY: both buffers hold `count` elements.
-            unsafe { Self::enqueue(at, count, op) }
-        };
-        Ok(rules
-            .call(signature, src, Some(dst), enqueue)?
-            .compound(op.is_compound()))
+        let call = rules.call(
+            signature,
+            src,
+            Some(dst),
+            #[inline(always)]
+            move |at: &Site| {
+                // SAFETY: both buffers hold `count` elements.
+                unsafe { Self::enqueue(at, count, op) }
+            },
+        );
+        Ok(call?.compound(op.is_compound()))
     }
 }

@@ -56,7 +56,7 @@ impl<'a> Broadcast<'a> {
 }
 
 impl<'a> Lower<'a> for Broadcast<'a> {
-    #[inline]
+    #[inline(always)]
     fn lower(self, rules: Rules<'_>) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
         let (
             Self {

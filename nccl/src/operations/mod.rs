@@ -83,15 +83,17 @@ pub struct Call<'a, E: ?Sized> {
 pub(crate) type AnyCall<'a> = Call<'a, dyn Enqueue + 'a>;
 
 impl<E> Call<'_, E> {
+    #[inline]
     pub(crate) fn compound(mut self, compound: bool) -> Self {
         self.compound = compound;
         self
     }
 }
 
-impl AnyCall<'_> {
+impl<E: ?Sized> Call<'_, E> {
     /// Old versions of NCCL treat an empty collective differently, so none reaches it. An empty
     /// message still needs its partner.
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.signature.count == Some(0) && self.signature.is_collective()
     }

@@ -168,7 +168,10 @@ impl Rules<'_> {
             expected.unwrap_or(operand.data_type),
             operand.data_type,
         )?;
-        self.fits(operand.len as u128, operand.data_type)?;
+        // No element is larger than a `u64`.
+        if operand.len > isize::MAX as usize / size_of::<u64>() {
+            self.fits(operand.len as u128, operand.data_type)?;
+        }
         if let (&Memory::Raw(address), 1..) = (&operand.memory, operand.len) {
             self.addressable(argument, address, operand.data_type)?;
         }

@@ -83,7 +83,7 @@ impl Site {
     ///
     /// NCCL copies a custom operator as it queues a call, so the handle can end here and no user
     /// ever holds a stale one. Such a call is compound.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_operator(
         &self,
         operator: Operator,
@@ -128,6 +128,7 @@ impl Operator {
         matches!(self, Self::PreMulSum { .. } | Self::Plain(ReduceOp::Avg))
     }
 
+    #[inline]
     pub(super) fn is_compound(self) -> bool {
         matches!(self, Self::PreMulSum { .. })
     }

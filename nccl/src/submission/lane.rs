@@ -41,6 +41,11 @@ impl Lane {
             && self.recording.is_some() == other.recording.is_some()
     }
 
+    #[inline]
+    pub(super) fn is_on(&self, stream: &Arc<CudaStream>) -> bool {
+        Arc::ptr_eq(stream, &self.stream) && self.foreign.is_none()
+    }
+
     /// The stream that the user sees the calls on.
     #[inline]
     pub(crate) fn visible(&self) -> StreamRef<'_> {

@@ -1,7 +1,6 @@
-//! The one function that launches.
+//! Launching a list of calls, and dealing with what NCCL answers.
 //!
-//! Its steps are written for lists. A direct call inlines them over lists of one, which folds
-//! their loops away.
+//! A lone call runs these steps over arrays of one, so that it allocates nothing.
 #![allow(unsafe_code)]
 
 use std::panic::Location;
@@ -19,8 +18,9 @@ use super::shared::{Gate, Shared};
 use crate::ffi::cuda::{self, DriverResult, StreamCopy, StreamRef};
 use crate::ffi::nccl::{Status, call};
 use crate::operations::{AnyCall, Enqueue, Site};
-use crate::values::element::DataType;
+use crate::values::buffer::Operand;
 use crate::values::error::{Error, Origin, Result};
+use crate::values::signature::Signature;
 
 /// One call of a group.
 pub(crate) struct Entry<'e, 'a> {
@@ -156,6 +156,34 @@ fn launch_many(entries: &mut [Entry<'_, '_>]) -> Result<()> {
     outcome.map_err(|failure| failure.settle(&tracks))
 }
 
+/// Ends a direct call that NCCL did not simply accept.
+#[cold]
+pub(super) fn conclude_alone(
+    lane: &Lane,
+    first: &'static str,
+    gate: Gate<'_>,
+    launched: Result<Status>,
+    release: impl FnOnce() -> DriverResult<()>,
+) -> Result<()> {
+    let tracks = &[Track {
+        lane,
+        first,
+        sequence: 0,
+        capturing: false,
+        continues: false,
+    }];
+    let release = || release().map_err(|error| lane.shared.origin(first).cuda(error));
+    let gates = [gate];
+    let outcome = Locked {
+        tracks,
+        gates: &gates,
+    }
+    .conclude(launched, false, release);
+    lane.shared.progress.leave_launch();
+    drop(gates);
+    outcome.map_err(|failure| failure.settle(tracks))
+}
+
 impl Failure {
     /// The locks must be free.
     #[cold]
@@ -263,8 +291,19 @@ impl<'t, 'e> Locked<'t, 'e> {
             [Some(lone)] if !grouped => self.enqueue(lone),
             _ => self.enqueue_group(staged),
         };
+        self.conclude(launched, grouped, || self.release(staged))
+    }
+
+    /// Sees the launch through to the streams, and then calls `release`.
+    #[inline(always)]
+    fn conclude(
+        self,
+        launched: Result<Status>,
+        grouped: bool,
+        release: impl FnOnce() -> Result<()>,
+    ) -> Result<(), Failure> {
         let launched = match launched {
-            Ok(Status::Done) => return self.release(staged).map_err(Failure::Fatal),
+            Ok(Status::Done) => return release().map_err(Failure::Fatal),
             Ok(Status::InProgress) => self.await_workers().map_err(Failure::Fatal),
             Err(error) if !grouped && self.is_harmless(&error) => Err(Failure::Refused(error)),
             Err(error) => Err(Failure::Fatal(error)),
@@ -272,56 +311,47 @@ impl<'t, 'e> Locked<'t, 'e> {
         // NCCL's error paths can leave another GPU selected.
         let _ = cuda::bind(&self.tracks[0].lane.shared.context);
         // After a failure too, since part of the work may be in the streams.
-        let released = self.release(staged).map_err(Failure::Fatal);
+        let released = release().map_err(Failure::Fatal);
         launched.and(released)
     }
 
     #[inline(always)]
     fn stage<'s>(self, entry: &'s mut Entry<'e, '_>, room: &mut Option<Staged<'s>>) -> Result<()> {
         let (lane, is_empty) = (entry.lane, entry.call.is_empty());
-        let has_input = entry.call.input.is_some();
-        let (shared, call, [input_home, output_home]) =
-            (&*lane.shared, &mut *entry.call, &mut entry.homes);
-        let name = call.signature.name;
+        let (shared, call) = (&*lane.shared, &mut *entry.call);
+        let Signature {
+            name, data_type, ..
+        } = call.signature;
         let failed = |error| shared.origin(name).cuda(error);
         self.bind(lane).map_err(failed)?;
         let stream = shared
             .fences
             .launch_stream(lane.visible())
             .map_err(failed)?;
+        let copied =
+            (call.output.as_ref().map(Operand::bytes)).filter(|_| call.copies_output && !is_empty);
         let Staged {
             site, holds, copy, ..
         } = room.insert(Staged {
             lane,
-            site: Site {
-                caller: shared.caller(name),
-                comm: shared.handle(self.gate(shared), name)?,
-                stream: stream.raw().cast(),
-                rank: shared.rank,
-                size: shared.size,
-                data_type: call.signature.data_type.unwrap_or(DataType::U8),
-                input: 0,
-                output: 0,
-            },
+            site: shared.site(self.gate(shared), name, data_type, stream)?,
             enqueue: (!is_empty).then_some(&call.enqueue),
             holds: [None, None],
             copy: None,
         });
-        if let Some(input) = &mut call.input {
-            site.input = Hold::acquire(input, input_home, lane, &mut holds[0]).map_err(failed)?;
-            site.output = site.input;
-        }
-        if let Some(output) = &mut call.output {
-            let bytes = output.bytes();
-            site.output =
-                Hold::acquire(output, output_home, lane, &mut holds[1]).map_err(failed)?;
-            if call.copies_output && !is_empty {
-                // SAFETY: the output is held, and `bytes` is its size.
-                let made = unsafe { StreamCopy::new(site.output, bytes, lane.visible()) };
-                site.input = copy.insert(made.map_err(failed)?).address();
-            } else if !has_input {
-                site.input = site.output;
-            }
+        Hold::acquire_both(
+            &mut call.input,
+            &mut call.output,
+            &mut entry.homes,
+            lane,
+            holds,
+            site,
+        )
+        .map_err(failed)?;
+        if let Some(bytes) = copied {
+            // SAFETY: the output is held, and `bytes` is its size.
+            let made = unsafe { StreamCopy::new(site.output, bytes, lane.visible()) };
+            site.input = copy.insert(made.map_err(failed)?).address();
         }
         Ok(())
     }
@@ -463,9 +493,7 @@ impl<'t, 'e> Locked<'t, 'e> {
             let failed = |error| site.caller.origin.cuda(error);
             self.bind(lane).map_err(failed)?;
             *copy = None;
-            for hold in holds.iter().filter_map(Option::as_ref) {
-                hold.release(lane, self.tracks.len() > 1).map_err(failed)?;
-            }
+            Hold::release_both(holds, lane, self.tracks.len() > 1).map_err(failed)?;
         }
         for &Track {
             lane,

@@ -2,6 +2,7 @@
 
 pub(crate) mod agreement;
 mod diagnosis;
+pub(crate) mod direct;
 pub(crate) mod exchange;
 pub(crate) mod helper;
 mod history;

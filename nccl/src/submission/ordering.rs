@@ -4,12 +4,15 @@
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop, result};
+use cudarc::driver::{
+    CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop, result,
+};
 use once_cell::sync::OnceCell;
 
 use super::lane::Lane;
 use super::lock;
 use crate::ffi::cuda::{DriverResult, Event, PrivateStream, Span, StreamRef};
+use crate::operations::Site;
 use crate::values::buffer::{Memory, Operand};
 use crate::values::error::Result;
 
@@ -54,11 +57,48 @@ pub(super) struct Hold<'h> {
 }
 
 impl<'h> Hold<'h> {
+    /// Acquires a call's buffers, and gives `site` their addresses.
+    #[inline(always)]
+    pub(super) fn acquire_both(
+        input: &'h mut Option<Operand<'_>>,
+        output: &'h mut Option<Operand<'_>>,
+        [input_home, output_home]: &'h mut [Option<Arc<CudaStream>>; 2],
+        lane: &'h Lane,
+        [input_hold, output_hold]: &mut [Option<Self>; 2],
+        site: &mut Site,
+    ) -> DriverResult<()> {
+        let (mut read, mut written) = (None, None);
+        if let Some(input) = input {
+            read = Some(Self::acquire(input, input_home, lane, input_hold)?);
+        }
+        if let Some(output) = output {
+            written = Some(Self::acquire(output, output_home, lane, output_hold)?);
+        }
+        site.input = read.or(written).unwrap_or(0);
+        site.output = written.or(read).unwrap_or(0);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn release_both(
+        [input, output]: &[Option<Self>; 2],
+        lane: &Lane,
+        spans_streams: bool,
+    ) -> DriverResult<()> {
+        if let Some(input) = input {
+            input.release(lane, spans_streams)?;
+        }
+        match output {
+            Some(output) => output.release(lane, spans_streams),
+            None => Ok(()),
+        }
+    }
+
     /// Makes the lane's stream wait for the buffer's earlier uses, and returns its address.
     ///
     /// `home` is room for the buffer's stream, which cudarc cannot borrow from the buffer.
     #[inline(always)]
-    pub(super) fn acquire(
+    fn acquire(
         operand: &'h mut Operand<'_>,
         home: &'h mut Option<Arc<CudaStream>>,
         lane: &'h Lane,
@@ -66,8 +106,11 @@ impl<'h> Hold<'h> {
     ) -> DriverResult<u64> {
         let (mut stream, mut is_fenced, mut tracked) = (&*lane.stream, false, false);
         if let Some(own) = operand.stream() {
+            tracked = own.context().is_managing_stream_synchronization();
+        }
+        // The usual buffer is on the lane's very stream, and needs no more thought.
+        if let Some(own) = operand.stream().filter(|own| !lane.is_on(own)) {
             let context = own.context();
-            tracked = context.is_managing_stream_synchronization();
             let is_same_stream = StreamRef::of(own) == lane.visible();
             let is_same_context =
                 lane.foreign.is_none() && Arc::ptr_eq(context, lane.stream.context());
@@ -110,7 +153,7 @@ impl<'h> Hold<'h> {
     }
 
     #[inline(always)]
-    pub(super) fn release(&self, lane: &Lane, spans_streams: bool) -> DriverResult<()> {
+    fn release(&self, lane: &Lane, spans_streams: bool) -> DriverResult<()> {
         if self.is_fenced {
             lane.shared
                 .fences
@@ -131,22 +174,35 @@ impl<'h> Hold<'h> {
 
 /// Holds more buffers than a call has room for, while `work` launches on their addresses. The lane
 /// has been admitted.
-pub(crate) fn holding(
+pub(crate) fn holding<'o, 'a>(
     lane: &Lane,
     operation: &'static str,
-    operands: &mut [Operand<'_>],
+    operands: &'o mut [Operand<'a>],
     work: impl FnOnce(&[Span]) -> Result<()>,
 ) -> Result<()> {
     let failed = |error| lane.shared.origin(operation).cuda(error);
-    let mut homes = vec![None; operands.len()];
-    let (mut spans, mut holds) = (Vec::with_capacity(operands.len()), Vec::new());
-    for (operand, home) in operands.iter_mut().zip(&mut homes) {
-        let (bytes, mut hold) = (operand.bytes(), None);
-        let address = Hold::acquire(operand, home, lane, &mut hold).map_err(failed)?;
-        spans.push(Span { address, bytes });
-        if let Some(hold) = hold {
-            holds.push(hold);
-        }
+    let is_tracking = lane.stream.context().is_managing_stream_synchronization();
+    let mut ordered = Vec::new();
+    // There may be thousands, and untracked ones on the lane's own stream need no hold.
+    let span = |(index, operand): (usize, &'o mut Operand<'a>)| {
+        let bytes = operand.bytes();
+        let address = match &operand.memory {
+            Memory::Write(view) if !is_tracking && lane.is_on(view.stream()) => {
+                ManuallyDrop::new(view.device_ptr(&lane.stream)).0
+            }
+            _ => {
+                ordered.push((index, operand, None));
+                0
+            }
+        };
+        Span { address, bytes }
+    };
+    let mut spans: Vec<_> = operands.iter_mut().enumerate().map(span).collect();
+    let mut holds = Vec::new();
+    for (index, operand, home) in &mut ordered {
+        let mut hold = None;
+        spans[*index].address = Hold::acquire(operand, home, lane, &mut hold).map_err(failed)?;
+        holds.extend(hold);
     }
     let outcome = work(&spans);
     // After a failure too, since part of the work may be in the stream.

@@ -134,6 +134,7 @@ impl Progress {
         !self.has_passed(self.last_of_a_call.load(Ordering::Acquire))
     }
 
+    #[inline]
     pub(super) fn has_unmarked_calls(&self) -> bool {
         self.unmarked.load(Ordering::Acquire) != 0
     }

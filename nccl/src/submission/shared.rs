@@ -20,9 +20,11 @@ use super::ordering::Fences;
 use super::progress::Progress;
 use super::regions::Regions;
 use super::{lock, spin, watchdog};
+use crate::ffi::cuda::StreamRef;
 use crate::ffi::nccl::{Caller, Status, call};
-use crate::operations::Rules;
+use crate::operations::{Rules, Site};
 use crate::values::digest::Digest;
+use crate::values::element::DataType;
 use crate::values::error::{Error, Origin, Result};
 use crate::values::settings::Settings;
 
@@ -223,7 +225,7 @@ impl Shared {
     }
 
     /// Says why the communicator is dead, if it is.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn alive(&self, operation: &'static str) -> Result<()> {
         match self.family.fate.get() {
             None => Ok(()),
@@ -234,7 +236,7 @@ impl Shared {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn unrevoked(&self, operation: &'static str) -> Result<()> {
         self.revoked.get().map_or(Ok(()), |&by| {
             Err(Error::Revoked {
@@ -256,7 +258,7 @@ impl Shared {
     }
 
     /// Whether kernels may be launched. NCCL does not check for suspension.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn usable(&self, operation: &'static str) -> Result<()> {
         self.alive(operation)?;
         self.unrevoked(operation)?;
@@ -277,7 +279,7 @@ impl Shared {
     }
 
     /// Takes the lock, or gives up once the communicator is dead, since its holder may be stuck.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn gate(&self, operation: &'static str) -> Result<Gate<'_>> {
         let mut backoff = Backoff::default();
         loop {
@@ -298,7 +300,7 @@ impl Shared {
     }
 
     /// The handle, which is alive and no other thread's for as long as `gate` is held.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn handle(&self, gate: &Gate<'_>, operation: &'static str) -> Result<ncclComm_t> {
         assert!(gate.guards(self));
         let handle = self.handle.load(Ordering::Relaxed);
@@ -307,6 +309,27 @@ impl Shared {
             return Err(self.origin(operation).invalid("the communicator is closed"));
         }
         Ok(handle)
+    }
+
+    /// A launch's arguments, but for the addresses of its buffers.
+    #[inline(always)]
+    pub(super) fn site(
+        &self,
+        gate: &Gate<'_>,
+        operation: &'static str,
+        data_type: Option<DataType>,
+        stream: StreamRef<'_>,
+    ) -> Result<Site> {
+        Ok(Site {
+            caller: self.caller(operation),
+            comm: self.handle(gate, operation)?,
+            stream: stream.raw().cast(),
+            rank: self.rank,
+            size: self.size,
+            data_type: data_type.unwrap_or(DataType::U8),
+            input: 0,
+            output: 0,
+        })
     }
 
     /// Removes the only copy of the handle.

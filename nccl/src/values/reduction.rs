@@ -61,6 +61,7 @@ pub enum Operator {
 }
 
 impl Operator {
+    #[inline]
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Plain(op) => op.describe().0,
@@ -70,10 +71,12 @@ impl Operator {
 }
 
 impl ReduceOp {
+    #[inline]
     pub(crate) fn raw(self) -> ncclRedOp_t {
         self.describe().1
     }
 
+    #[inline]
     fn describe(self) -> (&'static str, ncclRedOp_t) {
         match self {
             Self::Sum => ("sum", ncclRedOp_t::ncclSum),
