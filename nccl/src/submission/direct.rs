@@ -5,8 +5,9 @@
 
 use std::panic::Location;
 
+use super::conclusion::conclude_alone;
 use super::lane::Lane;
-use super::launch::{Entry, conclude_alone};
+use super::launch::Entry;
 use super::ordering::Hold;
 use super::submit_one;
 use crate::ffi::nccl::Status;

@@ -1,17 +1,15 @@
-//! Launching a list of calls, and dealing with what NCCL answers.
+//! Launching a list of calls.
 //!
 //! A lone call runs these steps over arrays of one, so that it allocates nothing.
 #![allow(unsafe_code)]
 
 use std::panic::Location;
 use std::sync::Arc;
-use std::thread;
-use std::time::Instant;
 
 use cudarc::driver::CudaStream;
-use nccl_sys::{Version, ncclResult_t};
+use nccl_sys::Version;
 
-use super::helper::Backoff;
+use super::conclusion::Failure;
 use super::lane::Lane;
 use super::ordering::Hold;
 use super::shared::{Gate, Shared};
@@ -19,7 +17,7 @@ use crate::ffi::cuda::{self, DriverResult, StreamCopy, StreamRef};
 use crate::ffi::nccl::{Status, call};
 use crate::operations::{AnyCall, Enqueue, Site};
 use crate::values::buffer::Operand;
-use crate::values::error::{Error, Origin, Result};
+use crate::values::error::{Origin, Result};
 use crate::values::signature::Signature;
 
 /// One call of a group.
@@ -62,12 +60,12 @@ impl<'e, 'a> Entry<'e, 'a> {
 }
 
 /// The calls of a group that share a communicator and a stream.
-struct Track<'e> {
-    lane: &'e Lane,
-    first: &'static str,
-    sequence: u64,
-    capturing: bool,
-    continues: bool,
+pub(super) struct Track<'e> {
+    pub lane: &'e Lane,
+    pub first: &'static str,
+    pub sequence: u64,
+    pub capturing: bool,
+    pub continues: bool,
 }
 
 impl<'e> Track<'e> {
@@ -90,13 +88,6 @@ struct Staged<'e> {
     enqueue: Option<&'e dyn Enqueue>,
     holds: [Option<Hold<'e>>; 2],
     copy: Option<StreamCopy<'e>>,
-}
-
-enum Failure {
-    /// Nothing was launched, and the communicators are as they were.
-    Refused(Error),
-    /// Some of the work may be running.
-    Fatal(Error),
 }
 
 /// Launches admitted entries as one group, and returns once their kernels are in their streams.
@@ -156,51 +147,10 @@ fn launch_many(entries: &mut [Entry<'_, '_>]) -> Result<()> {
     outcome.map_err(|failure| failure.settle(&tracks))
 }
 
-/// Ends a direct call that NCCL did not simply accept.
-#[cold]
-pub(super) fn conclude_alone(
-    lane: &Lane,
-    first: &'static str,
-    gate: Gate<'_>,
-    launched: Result<Status>,
-    release: impl FnOnce() -> DriverResult<()>,
-) -> Result<()> {
-    let tracks = &[Track {
-        lane,
-        first,
-        sequence: 0,
-        capturing: false,
-        continues: false,
-    }];
-    let release = || release().map_err(|error| lane.shared.origin(first).cuda(error));
-    let gates = [gate];
-    let outcome = Locked {
-        tracks,
-        gates: &gates,
-    }
-    .conclude(launched, false, release);
-    lane.shared.progress.leave_launch();
-    drop(gates);
-    outcome.map_err(|failure| failure.settle(tracks))
-}
-
-impl Failure {
-    /// The locks must be free.
-    #[cold]
-    fn settle(self, tracks: &[Track<'_>]) -> Error {
-        match self {
-            Self::Refused(error) => error,
-            Self::Fatal(error) => {
-                super::teardown::kill_all(tracks.iter().map(|track| &track.lane.shared), error)
-            }
-        }
-    }
-}
-
 #[derive(Clone, Copy)]
-struct Locked<'t, 'e> {
-    tracks: &'t [Track<'e>],
-    gates: &'t [Gate<'e>],
+pub(super) struct Locked<'t, 'e> {
+    pub tracks: &'t [Track<'e>],
+    pub gates: &'t [Gate<'e>],
 }
 
 impl<'t, 'e> Locked<'t, 'e> {
@@ -252,12 +202,8 @@ impl<'t, 'e> Locked<'t, 'e> {
         )))
     }
 
-    fn shareds(self) -> impl Iterator<Item = &'e Shared> + use<'t, 'e> {
-        self.tracks.iter().map(|track| &*track.lane.shared)
-    }
-
     #[inline(always)]
-    fn gate(self, shared: &Shared) -> &'t Gate<'e> {
+    pub(super) fn gate(self, shared: &Shared) -> &'t Gate<'e> {
         self.gates
             .iter()
             .find(|gate| gate.guards(shared))
@@ -292,27 +238,6 @@ impl<'t, 'e> Locked<'t, 'e> {
             _ => self.enqueue_group(staged),
         };
         self.conclude(launched, grouped, || self.release(staged))
-    }
-
-    /// Sees the launch through to the streams, and then calls `release`.
-    #[inline(always)]
-    fn conclude(
-        self,
-        launched: Result<Status>,
-        grouped: bool,
-        release: impl FnOnce() -> Result<()>,
-    ) -> Result<(), Failure> {
-        let launched = match launched {
-            Ok(Status::Done) => return release().map_err(Failure::Fatal),
-            Ok(Status::InProgress) => self.await_workers().map_err(Failure::Fatal),
-            Err(error) if !grouped && self.is_harmless(&error) => Err(Failure::Refused(error)),
-            Err(error) => Err(Failure::Fatal(error)),
-        };
-        // NCCL's error paths can leave another GPU selected.
-        let _ = cuda::bind(&self.tracks[0].lane.shared.context);
-        // After a failure too, since part of the work may be in the streams.
-        let released = release().map_err(Failure::Fatal);
-        launched.and(released)
     }
 
     #[inline(always)]
@@ -414,69 +339,6 @@ impl<'t, 'e> Locked<'t, 'e> {
             }
             Err(error) => Err(error),
         }
-    }
-
-    /// A lone call that NCCL refuses leaves a blocking communicator intact.
-    fn is_harmless(self, error: &Error) -> bool {
-        let Track { lane, first, .. } = self.tracks[0];
-        matches!(error, Error::Nccl { code, .. } if *code == ncclResult_t::ncclInvalidArgument.0)
-            && matches!(
-                lane.shared.async_status(&self.gates[0], first),
-                Ok(Status::Done)
-            )
-    }
-
-    /// Waits until the workers of nonblocking communicators have launched, or can launch no more.
-    fn await_workers(self) -> Result<()> {
-        let mut backoff = Backoff::default();
-        let may_abort = self.shareds().all(|shared| !shared.borrowed);
-        for &Track { lane, first, .. } in self.tracks {
-            let shared = &*lane.shared;
-            while shared.async_status(self.gate(shared), first)? == Status::InProgress {
-                backoff.pause();
-                if may_abort
-                    && let Err(error) = self
-                        .shareds()
-                        .try_for_each(|shared| Self::in_time(shared, first))
-                {
-                    self.abort_workers(&error);
-                    return Err(error);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn in_time(shared: &Shared, operation: &'static str) -> Result<()> {
-        shared.alive(operation)?;
-        // An error here surfaces in the launch or the next wait.
-        let _ = shared.progress.refresh();
-        if shared.is_overdue(Instant::now()) {
-            Err(shared.timeout(operation))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// The buffers cannot be let go while a worker could still launch, so this has no limit but
-    /// the watchdog's. The communicators share one job, which may be stuck on any of them.
-    fn abort_workers(self, cause: &Error) {
-        self.shareds().for_each(|shared| {
-            shared.condemn(cause);
-            shared.progress.restart_clock();
-        });
-        let mut remains: Vec<_> = self
-            .shareds()
-            .map(|shared| shared.detach(self.gate(shared)))
-            .collect();
-        // Before NCCL 2.19 only the launching thread's abort finds the job.
-        let own = remains.swap_remove(0);
-        thread::scope(|scope| {
-            for other in remains {
-                drop(thread::Builder::new().spawn_scoped(scope, || other.abort()));
-            }
-            own.abort();
-        });
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! The one way in which work reaches NCCL, and the watch that is kept on it afterwards.
 
 pub(crate) mod agreement;
+mod conclusion;
 mod diagnosis;
 pub(crate) mod direct;
 pub(crate) mod exchange;
