@@ -43,12 +43,17 @@ pub fn register(suite: &mut Suite) {
                 comm.stream().alloc_zeros::<f32>(4)?,
                 comm.stream().alloc_zeros(4)?,
             );
-            // More than the history holds, with waits that keep the emulator's queue as short as a driver's.
-            let mut counts = [0; 10];
-            for count in &mut counts {
+            // Ranks that share a GPU can deadlock if one connects while a kernel waits for the other.
+            together(rank, &comm, || {
+                comm.all_reduce_in_place(&mut x, ReduceOp::Sum)
+            })?;
+            together(rank, &comm, || comm.broadcast(&mut y, 0))?;
+            // More calls than the history holds, in bursts too short to fill the driver's queue.
+            let mut counts = [0; 40];
+            for (burst, count) in counts.iter_mut().enumerate() {
                 *count = together(rank, &comm, || {
                     allocations_in(|| {
-                        (0..100).try_for_each(|_| {
+                        (0..=burst).try_for_each(|_| {
                             comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
                             comm.all_reduce(&x, &mut y, ReduceOp::Max)?;
                             comm.broadcast(&mut y, 0)
@@ -57,7 +62,7 @@ pub fn register(suite: &mut Suite) {
                 })?;
             }
             // cudarc looks up each driver function when it is first used.
-            assert_eq!(counts[1..], [0; 9]);
+            assert_eq!(counts[1..], [0; 39]);
             assert!(
                 allocations_in(|| comm.completion().map(drop))? > 0,
                 "the counter is blind"

@@ -377,6 +377,12 @@ pub fn fp8_is_reduced_or_refused_by_version(rig: &Rig) -> Result {
     let outcome = rig.comm.all_reduce_in_place(&mut buffer, Sum);
     if loaded_is_at_least(24, 3) {
         outcome?;
+        if rig.size() == 1 {
+            let scaled = rig
+                .comm
+                .all_reduce_in_place(&mut buffer, nccl::PreMulSum(fp8(2)[0]));
+            assert_fails(scaled, "`PreMulSum` of fp8 on one rank");
+        }
         return rig.assert_holds(&buffer, &fp8(rig.size()));
     }
     let loaded = nccl::version()?;

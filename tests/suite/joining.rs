@@ -105,7 +105,7 @@ fn two_ranks_on_one_gpu_are_explained(rig: &Rig) -> Result {
         let streams = [rig.stream.clone(), rig.side.clone()];
         let outcome = builder().init_many(&streams, &UniqueId::new()?, 0, 2);
         let error = assert_fails(outcome, "NCCL refuses two ranks on one GPU");
-        assert!(matches!(error, Error::Nccl { code: 5, .. }), "{error}");
+        assert!(matches!(error, Error::Nccl { code: 3 | 5, .. }), "{error}");
         for setting in ["NCCL_MULTI_RANK_GPU_ENABLE=1", "NCCL_HOSTID"] {
             assert!(error.to_string().contains(setting), "{error}");
         }

@@ -53,6 +53,11 @@ impl Rules<'_> {
         }
         if let Operator::PreMulSum { data_type, .. } = operator {
             self.same_type("op", expected, data_type)?;
+            if expected.is_fp8() && self.size == 1 {
+                return Err(self.origin().invalid(
+                    "NCCL has no kernel for a `PreMulSum` of fp8 on one rank. Scale the buffer yourself",
+                ));
+            }
         }
         Ok(Signature {
             operator: Some(operator.name()),

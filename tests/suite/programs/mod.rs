@@ -33,7 +33,7 @@ fn small_step(rig: &Rig, form: Form, seed: usize) -> Step {
         count: 3 + 2 * (seed % 16),
         ..step
     };
-    match step.is_supported() {
+    match step.is_supported(rig.size()) {
         true => step,
         false => Step {
             data_type: DataType::U8,
@@ -70,7 +70,10 @@ pub fn every_type_and_operator(rig: &Rig) -> Result {
             ..small_step(rig, Form::AllGather, row)
         };
         let steps = OPERATORS.iter().zip(row * OPERATORS.len()..).map(reduce);
-        let steps = steps.chain([moved]).filter(Step::is_supported).collect();
+        let steps = steps
+            .chain([moved])
+            .filter(|step| step.is_supported(rig.size()))
+            .collect();
         run(rig, &rig.comm, "every operator", &[Launch::Group(steps)])?;
     }
     Ok(())

@@ -81,9 +81,10 @@ pub struct Step {
 
 impl Step {
     /// Whether the loaded NCCL can run it.
-    pub fn is_supported(&self) -> bool {
+    pub fn is_supported(&self, ranks: usize) -> bool {
         let is_fp8 = matches!(self.data_type, DataType::F8E4M3 | DataType::F8E5M2);
-        !(is_fp8 && self.form.reduces()) || loaded_is_at_least(24, 3)
+        let scales_alone = ranks == 1 && matches!(self.operator, Operator::PreMulSum);
+        !(is_fp8 && self.form.reduces()) || loaded_is_at_least(24, 3) && !scales_alone
     }
 }
 
@@ -129,7 +130,9 @@ pub fn any_step(ranks: usize) -> impl Strategy<Value = Step> {
     };
     (what, place, any::<u32>())
         .prop_map(step)
-        .prop_filter("this NCCL cannot reduce fp8", Step::is_supported)
+        .prop_filter("this NCCL cannot reduce fp8", move |step| {
+            step.is_supported(ranks)
+        })
 }
 
 pub fn any_program(ranks: usize) -> impl Strategy<Value = Vec<Launch>> {

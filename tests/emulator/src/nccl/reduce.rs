@@ -144,6 +144,9 @@ impl Operator {
                 [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg][code as usize].clone(),
             );
         }
+        if comm.size() == 1 && data_type.0 >= nccl_sys::ncclDataType_t::ncclFloat8e4m3.0 {
+            return refuse(Status::INVALID_ARGUMENT, "one rank cannot scale fp8");
+        }
         match comm.state().operators.get(slot(comm, code)) {
             Some(Some((own_type, scalar))) if *own_type == data_type => {
                 Ok(Self::PreMulSum(scalar.clone()))
