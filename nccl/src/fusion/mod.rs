@@ -9,6 +9,7 @@ use std::panic::Location;
 
 pub use bucket::Bucket;
 
+use crate::submission::ordering::Few;
 use crate::values::buffer::{IntoOutput, Operand, Target};
 use crate::values::error::Result;
 use crate::values::reduction::Reduction;
@@ -41,12 +42,10 @@ impl Comm {
         op: impl Reduction<T>,
     ) -> Result<()> {
         const NAME: &str = "all_reduce_fused";
-        let buffers = bufs
-            .into_iter()
-            .map(IntoOutput::into_output)
-            .collect::<Vec<_>>();
+        let mut buffers = Few::new();
+        gather(&mut buffers, bufs);
         let Some(signature) = self.check_fused(NAME, &buffers, Party::All)? else {
-            return self.one_by_one(buffers, |part| AllReduce::in_place(part, op));
+            return self.one_by_one(&mut buffers, |part| AllReduce::in_place(part, op));
         };
         let op = op.into();
         let fusion = Fusion {
@@ -54,12 +53,15 @@ impl Comm {
             signature: self.lane.shared.rules().of(NAME).reducing(signature, op)?,
             packs: true,
             unpacks: true,
+            compound: op.is_compound(),
             location: Location::caller(),
         };
         // SAFETY: a fusion gives a site whose buffer holds `count` elements.
-        fusion.run(buffers, |at, count| unsafe {
-            AllReduce::enqueue(at, count, op)
-        })
+        fusion.run(
+            &mut buffers,
+            #[inline(always)]
+            |at, count| unsafe { AllReduce::enqueue(at, count, op) },
+        )
     }
 
     /// Replaces each of `bufs` with `root`'s. Collective.
@@ -74,27 +76,29 @@ impl Comm {
     ) -> Result<()> {
         const NAME: &str = "broadcast_fused";
         self.lane.shared.rules().of(NAME).rank("root", root)?;
-        let buffers = bufs
-            .into_iter()
-            .map(IntoOutput::into_output)
-            .collect::<Vec<_>>();
+        let mut buffers = Few::new();
+        gather(&mut buffers, bufs);
         let Some(signature) = self.check_fused(NAME, &buffers, Party::Root(root))? else {
-            return self.one_by_one(buffers, |part| Broadcast::in_place::<T>(part, root));
+            return self.one_by_one(&mut buffers, |part| Broadcast::in_place::<T>(part, root));
         };
         let fusion = Fusion {
             comm: self,
             signature,
             packs: self.rank() == root,
             unpacks: self.rank() != root,
+            compound: false,
             location: Location::caller(),
         };
         // SAFETY: a fusion gives a site whose buffer holds `count` elements, and the root was checked.
-        fusion.run(buffers, |at, count| unsafe {
-            Broadcast::enqueue(at, count, root)
-        })
+        fusion.run(
+            &mut buffers,
+            #[inline(always)]
+            |at, count| unsafe { Broadcast::enqueue(at, count, root) },
+        )
     }
 
     /// The signature of one call for all the buffers, or `None` if they are to be a plain group.
+    #[inline(always)]
     fn check_fused(
         &self,
         name: &'static str,
@@ -115,17 +119,31 @@ impl Comm {
         Ok((!capturing && !self.lane.shared.settings.check).then_some(signature))
     }
 
+    #[cold]
     #[track_caller]
     fn one_by_one<'a, O: Operation<'a>>(
         &self,
-        buffers: Vec<Operand<'a>>,
+        buffers: &mut Few<Operand<'a>>,
         operation: impl Fn(Part<'a>) -> O,
     ) -> Result<()> {
         let mut group = Group::new();
-        for buffer in buffers {
+        for buffer in buffers.drain(..) {
             group.add(self, operation(Part(buffer)))?;
         }
         group.submit()
+    }
+}
+
+/// A plain loop, because `extend` is not inlined and takes twice as long for each buffer.
+#[inline(always)]
+fn gather<'a, T>(
+    buffers: &mut Few<Operand<'a>>,
+    bufs: impl IntoIterator<Item = impl Target<'a, T>>,
+) {
+    let bufs = bufs.into_iter();
+    buffers.reserve(bufs.size_hint().0);
+    for buffer in bufs {
+        buffers.push(buffer.into_output());
     }
 }
 

@@ -40,12 +40,16 @@ impl<'a> AllReduce<'a> {
     pub(crate) unsafe fn enqueue(at: &Site, count: usize, op: Operator) -> Result<Status> {
         let (src, dst, data_type) = (at.input(0), at.output(0), at.data_type.raw());
         // SAFETY: the caller vouches for the buffers.
-        at.with_operator(op, |op| unsafe {
-            call!(
-                at.caller,
-                ncclAllReduce(src, dst, count, data_type, op, at.comm, at.stream)
-            )
-        })
+        at.with_operator(
+            op,
+            #[inline(always)]
+            |op| unsafe {
+                call!(
+                    at.caller,
+                    ncclAllReduce(src, dst, count, data_type, op, at.comm, at.stream)
+                )
+            },
+        )
     }
 }
 

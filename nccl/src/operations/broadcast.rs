@@ -42,7 +42,7 @@ impl<'a> Broadcast<'a> {
 
     /// # Safety
     /// Both of the site's buffers hold `count` elements, and `root` is a rank.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn enqueue(at: &Site, count: usize, root: usize) -> Result<Status> {
         let (src, dst, data_type) = (at.input(0), at.output(0), at.data_type.raw_for_moving());
         // SAFETY: the caller vouches for the buffers.

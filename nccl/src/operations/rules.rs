@@ -44,7 +44,7 @@ impl Rules<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reducing(&self, signature: Signature, operator: Operator) -> Result<Signature> {
         let expected = signature.data_type.expect("a reduction has a type");
         if expected.is_fp8() {
@@ -137,7 +137,7 @@ impl Rules<'_> {
     }
 
     /// Makes the checks that every buffer needs, and builds the call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn call<'a, E: Enqueue>(
         &self,
         signature: Signature,

@@ -129,7 +129,7 @@ impl Operator {
     }
 
     #[inline]
-    pub(super) fn is_compound(self) -> bool {
+    pub(crate) fn is_compound(self) -> bool {
         matches!(self, Self::PreMulSum { .. })
     }
 }

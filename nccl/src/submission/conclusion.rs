@@ -27,25 +27,30 @@ pub(super) fn conclude_alone(
     first: &'static str,
     gate: Gate<'_>,
     launched: Result<Status>,
+    grouped: bool,
     release: impl FnOnce() -> DriverResult<()>,
 ) -> Result<()> {
-    let tracks = &[Track {
-        lane,
-        first,
-        sequence: 0,
-        capturing: false,
-        continues: false,
-    }];
+    let tracks = &[Track::alone(lane, first)];
     let release = || release().map_err(|error| lane.shared.origin(first).cuda(error));
     let gates = [gate];
     let outcome = Locked {
         tracks,
         gates: &gates,
     }
-    .conclude(launched, false, release);
+    .conclude(launched, grouped, release);
     lane.shared.progress.leave_launch();
     drop(gates);
     outcome.map_err(|failure| failure.settle(tracks))
+}
+
+/// As [`Locked::await_workers`], for a direct call.
+#[cold]
+pub(super) fn await_alone(lane: &Lane, first: &'static str, gate: &Gate<'_>) -> Result<()> {
+    let locked = Locked {
+        tracks: &[Track::alone(lane, first)],
+        gates: std::slice::from_ref(gate),
+    };
+    locked.await_workers()
 }
 
 impl Failure {

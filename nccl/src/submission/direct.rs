@@ -1,47 +1,84 @@
-//! The usual call: alone, eager, and one call to NCCL.
+//! The usual call: alone and eager.
 //!
 //! It takes the steps of [`launch`](super::launch) in a straight line and keeps nothing in lists,
 //! so that the compiler can fold them into each operation. That halves the host time.
 
 use std::panic::Location;
 
-use super::conclusion::conclude_alone;
+use super::conclusion::{await_alone, conclude_alone};
 use super::lane::Lane;
-use super::launch::Entry;
+use super::launch::{Entry, in_group};
 use super::ordering::Hold;
 use super::submit_one;
+use crate::ffi::cuda::DriverResult;
 use crate::ffi::nccl::Status;
 use crate::operations::{Call, Enqueue};
 use crate::values::error::Result;
 
+/// Who places the marker behind a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum MarkedBy {
+    Launch,
+    /// The caller has more to put on the stream first.
+    Caller,
+}
+
 #[inline(always)]
 pub(crate) fn submit_call<'a, E: Enqueue + 'a>(
     lane: &Lane,
-    mut call: Call<'a, E>,
+    call: Call<'a, E>,
     location: &'static Location<'static>,
 ) -> Result<()> {
-    let (shared, name, stream) = (&lane.shared, call.signature.name, lane.visible());
-    let capturing = lane.admit(name)?;
+    let capturing = lane.admit(call.signature.name)?;
+    submit_admitted(lane, call, location, capturing, MarkedBy::Launch).map(drop)
+}
+
+/// Returns the call's sequence number.
+#[inline(always)]
+pub(crate) fn submit_admitted<'a, E: Enqueue + 'a>(
+    lane: &Lane,
+    call: Call<'a, E>,
+    location: &'static Location<'static>,
+    capturing: bool,
+    marked_by: MarkedBy,
+) -> Result<u64> {
+    let (shared, stream, is_empty) = (&lane.shared, lane.visible(), call.is_empty());
+    // Taken apart, since a struct whose address is ever needed stays out of registers as a whole.
+    let Call {
+        signature,
+        mut input,
+        mut output,
+        compound,
+        copies_output,
+        enqueue,
+    } = call;
     if capturing
         || shared.settings.check
         || stream.is_per_thread()
-        || call.compound
-        || call.copies_output
-        || call.is_empty()
-        || call.signature.involves(shared.rank)
+        || copies_output
+        || is_empty
+        || signature.involves(shared.rank)
     {
-        return submit_unusual(lane, call, location, capturing);
+        let call = Call {
+            signature,
+            input,
+            output,
+            compound,
+            copies_output,
+            enqueue,
+        };
+        return submit_unusual(lane, call, location, capturing, marked_by);
     }
 
-    let sequence = shared.history.push(call.signature, location);
+    let (name, sequence) = (signature.name, shared.history.push(signature, location));
     let gate = shared.gate(name)?;
     shared.usable(name)?;
-    let mut site = shared.site(&gate, name, call.signature.data_type, stream)?;
+    let mut site = shared.site(&gate, name, signature.data_type, stream)?;
     let (mut homes, mut holds) = ([None, None], [None, None]);
     let failed = |error| shared.origin(name).cuda(error);
     Hold::acquire_both(
-        &mut call.input,
-        &mut call.output,
+        &mut input,
+        &mut output,
         &mut homes,
         lane,
         &mut holds,
@@ -50,30 +87,49 @@ pub(crate) fn submit_call<'a, E: Enqueue + 'a>(
     .map_err(failed)?;
 
     shared.progress.enter_launch(sequence);
-    let release = move || {
-        Hold::release_both(&holds, lane, false)?;
-        lane.mark_call(sequence)
+    let launched = if compound {
+        in_group(
+            site.caller,
+            #[inline(always)]
+            || enqueue(&site).map(drop),
+            || await_alone(lane, name, &gate),
+        )
+    } else {
+        enqueue(&site)
     };
-    match (call.enqueue)(&site) {
-        Ok(Status::Done) => {
-            let released = release();
-            shared.progress.leave_launch();
-            drop(gate);
-            released.map_err(|error| shared.kill(failed(error)))
-        }
-        unusual => conclude_alone(lane, name, gate, unusual, release),
+    let to_mark = (marked_by == MarkedBy::Launch).then_some(sequence);
+    if let Ok(Status::Done) = launched {
+        let released = release(lane, &holds, to_mark);
+        shared.progress.leave_launch();
+        drop(gate);
+        released.map_err(|error| shared.kill(failed(error)))?;
+    } else {
+        conclude_alone(lane, name, gate, launched, compound, move || {
+            release(lane, &holds, to_mark)
+        })?;
+    }
+    Ok(sequence)
+}
+
+#[inline(always)]
+fn release(lane: &Lane, holds: &[Option<Hold<'_>>; 2], to_mark: Option<u64>) -> DriverResult<()> {
+    Hold::release_both(holds, lane, false)?;
+    match to_mark {
+        Some(sequence) => lane.mark_call(sequence),
+        None => Ok(()),
     }
 }
 
-/// Takes the call by value, since lending it would keep it out of registers on the usual path.
+#[cold]
 #[inline(never)]
 fn submit_unusual<'a, E: Enqueue + 'a>(
     lane: &Lane,
     mut call: Call<'a, E>,
     location: &'static Location<'static>,
     capturing: bool,
-) -> Result<()> {
+    marked_by: MarkedBy,
+) -> Result<u64> {
     let mut entry = Entry::new(lane, &mut call, location);
-    entry.is_admitted = !capturing;
-    submit_one(&mut entry)
+    (entry.is_admitted, entry.continues) = (!capturing, marked_by == MarkedBy::Caller);
+    submit_one(&mut entry).map(|()| entry.sequence)
 }

@@ -14,7 +14,7 @@ use super::lane::Lane;
 use super::ordering::Hold;
 use super::shared::{Gate, Shared};
 use crate::ffi::cuda::{self, DriverResult, StreamCopy, StreamRef};
-use crate::ffi::nccl::{Status, call};
+use crate::ffi::nccl::{Caller, Status, call};
 use crate::operations::{AnyCall, Enqueue, Site};
 use crate::values::buffer::Operand;
 use crate::values::error::{Origin, Result};
@@ -69,6 +69,17 @@ pub(super) struct Track<'e> {
 }
 
 impl<'e> Track<'e> {
+    /// Enough of a direct call to conclude it.
+    pub(super) fn alone(lane: &'e Lane, first: &'static str) -> Self {
+        Self {
+            lane,
+            first,
+            sequence: 0,
+            capturing: false,
+            continues: false,
+        }
+    }
+
     #[inline]
     fn of(entry: &Entry<'e, '_>) -> Self {
         Self {
@@ -324,21 +335,12 @@ impl<'t, 'e> Locked<'t, 'e> {
         let caller = lane
             .shared
             .caller(if staged.len() > 1 { "group" } else { first });
-        // SAFETY: the group is ended below on this thread, with no early exit and no user code between.
-        unsafe { call!(caller, ncclGroupStart()) }?;
-        let queued = staged
-            .iter()
-            .flatten()
-            .try_for_each(|staged| self.enqueue(staged).map(drop));
-        // SAFETY: the group is open, and its communicators, streams and buffers are still held.
-        let ended = unsafe { call!(caller, ncclGroupEnd()) };
-        match queued {
-            Ok(()) => ended,
-            Err(error) if matches!(ended, Ok(Status::InProgress)) => {
-                self.await_workers().and(Err(error))
-            }
-            Err(error) => Err(error),
-        }
+        let mut staged = staged.iter().flatten();
+        in_group(
+            caller,
+            || staged.try_for_each(|staged| self.enqueue(staged).map(drop)),
+            || self.await_workers(),
+        )
     }
 
     #[inline(always)]
@@ -372,5 +374,25 @@ impl<'t, 'e> Locked<'t, 'e> {
             }
         }
         Ok(())
+    }
+}
+
+/// Puts the calls that `queue` makes into one group. It runs no user code, and the communicators,
+/// streams and buffers that it names are held until this returns.
+#[inline(always)]
+pub(super) fn in_group(
+    caller: Caller,
+    queue: impl FnOnce() -> Result<()>,
+    await_workers: impl FnOnce() -> Result<()>,
+) -> Result<Status> {
+    // SAFETY: the group is ended below on this thread, with no early exit and no user code between.
+    unsafe { call!(caller, ncclGroupStart()) }?;
+    let queued = queue();
+    // SAFETY: the group is open, and its communicators, streams and buffers are still held.
+    let ended = unsafe { call!(caller, ncclGroupEnd()) };
+    match queued {
+        Ok(()) => ended,
+        Err(error) if matches!(ended, Ok(Status::InProgress)) => await_workers().and(Err(error)),
+        Err(error) => Err(error),
     }
 }

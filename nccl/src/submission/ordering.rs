@@ -8,6 +8,7 @@ use cudarc::driver::{
     CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop, result,
 };
 use once_cell::sync::OnceCell;
+use smallvec::SmallVec;
 
 use super::lane::Lane;
 use super::lock;
@@ -172,37 +173,43 @@ impl<'h> Hold<'h> {
     }
 }
 
+/// A list with an item for each of a call's buffers, which allocates only if they are many.
+pub(crate) type Few<T> = SmallVec<[T; 32]>;
+
 /// Holds more buffers than a call has room for, while `work` launches on their addresses. The lane
 /// has been admitted.
-pub(crate) fn holding<'o, 'a>(
+#[inline(always)]
+pub(crate) fn holding(
     lane: &Lane,
     operation: &'static str,
-    operands: &'o mut [Operand<'a>],
+    operands: &mut [Operand<'_>],
     work: impl FnOnce(&[Span]) -> Result<()>,
 ) -> Result<()> {
-    let failed = |error| lane.shared.origin(operation).cuda(error);
-    let is_tracking = lane.stream.context().is_managing_stream_synchronization();
-    let mut ordered = Vec::new();
+    let mut spans = Few::new();
+    spans.reserve(operands.len());
     // There may be thousands, and untracked ones on the lane's own stream need no hold.
-    let span = |(index, operand): (usize, &'o mut Operand<'a>)| {
-        let bytes = operand.bytes();
-        let address = match &operand.memory {
-            Memory::Write(view) if !is_tracking && lane.is_on(view.stream()) => {
-                ManuallyDrop::new(view.device_ptr(&lane.stream)).0
+    if !lane.stream.context().is_managing_stream_synchronization() {
+        for operand in &*operands {
+            match &operand.memory {
+                Memory::Write(view) if lane.is_on(view.stream()) => spans.push(Span {
+                    address: ManuallyDrop::new(view.device_ptr(&lane.stream)).0,
+                    bytes: operand.bytes(),
+                }),
+                _ => break,
             }
-            _ => {
-                ordered.push((index, operand, None));
-                0
-            }
-        };
-        Span { address, bytes }
-    };
-    let mut spans: Vec<_> = operands.iter_mut().enumerate().map(span).collect();
-    let mut holds = Vec::new();
-    for (index, operand, home) in &mut ordered {
-        let mut hold = None;
-        spans[*index].address = Hold::acquire(operand, home, lane, &mut hold).map_err(failed)?;
-        holds.extend(hold);
+        }
+    }
+    let failed = |error| lane.shared.origin(operation).cuda(error);
+    let others = &mut operands[spans.len()..];
+    let (mut homes, mut holds) = (Vec::new(), Vec::new());
+    if !others.is_empty() {
+        homes.resize(others.len(), None);
+        for (operand, home) in others.iter_mut().zip(&mut homes) {
+            let (bytes, mut hold) = (operand.bytes(), None);
+            let address = Hold::acquire(operand, home, lane, &mut hold).map_err(failed)?;
+            spans.push(Span { address, bytes });
+            holds.extend(hold);
+        }
     }
     let outcome = work(&spans);
     // After a failure too, since part of the work may be in the stream.

@@ -302,7 +302,7 @@ impl Lane {
     }
 
     /// Follows a call with a marker, whatever the watchdog does.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn place_marker(&self, sequence: u64) -> DriverResult<()> {
         self.shared
             .progress
