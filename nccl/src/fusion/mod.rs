@@ -134,7 +134,7 @@ impl Comm {
     }
 }
 
-/// A plain loop, because `extend` is not inlined and takes twice as long for each buffer.
+/// A plain loop, because `extend` is not inlined.
 #[inline(always)]
 fn gather<'a, T>(
     buffers: &mut Few<Operand<'a>>,
