@@ -78,7 +78,7 @@ pub fn run() -> Result {
         tracked_on,
         tracked_off,
     ] = race(
-        ROUNDS,
+        |rounds| rounds < ROUNDS,
         CALLS,
         wait,
         [
@@ -150,7 +150,7 @@ pub fn run() -> Result {
     other.call(TENTH)?;
     let before = resident_kib()?;
     let [million, tenths] = race(
-        3,
+        |rounds| rounds < 3,
         10 * TENTH,
         wait,
         [&mut || watched.call(10 * TENTH), &mut || {

@@ -8,18 +8,20 @@ use crate::Result;
 /// Microseconds for each unit of work, in each round.
 pub struct Times(Vec<f64>);
 
-/// Runs every contender once in each of `rounds`, after one round of warm-up. The order rotates, so
-/// that none always follows the same one. `between` is not timed.
+/// Runs every contender once in each round, after one round of warm-up, while `goes_on` says so of
+/// the number of timed rounds. The order rotates and reverses, so that none is always first or
+/// always follows the same one. `between` is not timed.
 pub fn race<const N: usize>(
-    rounds: usize,
+    goes_on: impl Fn(usize) -> bool,
     units: usize,
     between: impl Fn() -> Result,
     contenders: [&mut dyn FnMut() -> Result; N],
 ) -> Result<[Times; N]> {
     let mut times = [(); N].map(|()| Times(Vec::new()));
-    for round in 0..=rounds {
+    for round in (0..).take_while(|&round| round == 0 || goes_on(round - 1)) {
         for turn in 0..N {
-            let index = (round + turn) % N;
+            let step = if round % 2 == 0 { turn } else { N - 1 - turn };
+            let index = (round / 2 + step) % N;
             between()?;
             let start = Instant::now();
             contenders[index]()?;

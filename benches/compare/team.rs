@@ -1,7 +1,8 @@
 //! Ranks as threads, which race side by side.
 
 use std::sync::Barrier;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaSlice;
 use nccl::{Comm, UniqueId};
@@ -10,12 +11,17 @@ use crate::baseline::Baseline;
 use crate::race::{self, Contest, HEADER, Times};
 use crate::{Result, untracked_stream};
 
-const ROUNDS: usize = 61;
+const FEWEST_ROUNDS: usize = 61;
+
+/// Quick work is the noisiest, and gets the more rounds that this allows.
+const SHORTEST_RACE: Duration = Duration::from_secs(1);
 
 pub struct Member<'a> {
     pub comm: &'a Comm,
     pub c: Baseline<'a>,
     barrier: &'a Barrier,
+    /// Rank 0's decision on another round.
+    goes_on: &'a AtomicBool,
 }
 
 pub fn run(size: usize, work: fn(&Member<'_>) -> Result) -> Result {
@@ -28,6 +34,7 @@ pub fn run(size: usize, work: fn(&Member<'_>) -> Result) -> Result {
         builder.init_many(&streams, &UniqueId::new()?, 0, size)?,
         &Barrier::new(size),
     );
+    let goes_on = &AtomicBool::new(true);
     let placement = if size > gpus {
         format!("sharing {gpus} GPU(s)")
     } else {
@@ -37,9 +44,14 @@ pub fn run(size: usize, work: fn(&Member<'_>) -> Result) -> Result {
     std::thread::scope(|scope| {
         for comm in &comms {
             scope.spawn(move || {
-                if let Err(error) =
-                    Baseline::new(comm).and_then(|c| work(&Member { comm, c, barrier }))
-                {
+                if let Err(error) = Baseline::new(comm).and_then(|c| {
+                    work(&Member {
+                        comm,
+                        c,
+                        barrier,
+                        goes_on,
+                    })
+                }) {
                     // The others would wait for this rank for ever.
                     eprintln!("error: {error}");
                     std::process::exit(1);
@@ -73,7 +85,16 @@ impl Member<'_> {
             self.meet();
             Ok(())
         };
-        race::race(ROUNDS, units, between, contenders)
+        let start = Instant::now();
+        let goes_on = |rounds| {
+            if self.comm.rank() == 0 {
+                let is_short = rounds < FEWEST_ROUNDS || start.elapsed() < SHORTEST_RACE;
+                self.goes_on.store(is_short, Ordering::Relaxed);
+            }
+            self.meet();
+            self.goes_on.load(Ordering::Relaxed)
+        };
+        race::race(goes_on, units, between, contenders)
     }
 
     /// Makes a call several times, and waits as a user would.
