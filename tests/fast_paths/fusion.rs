@@ -4,8 +4,8 @@ use std::fmt::Debug;
 use std::ops::Range;
 
 use half::bf16;
-use nccl::cudarc::driver::CudaSlice;
-use nccl::{Comm, DataType, Element, Graph, RawBuffer, ReduceOp};
+use nccl::cudarc::driver::{CudaContext, CudaSlice};
+use nccl::{Comm, DataType, Element, Graph, PreMulSum, RawBuffer, ReduceOp};
 use nccl_harness::{Rank, Result, Suite};
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
@@ -18,6 +18,10 @@ const GUARD: u8 = 99;
 
 pub fn register(suite: &mut Suite) {
     suite.case("fusion::any_length_and_alignment", any_shape);
+    suite.case("fusion::ranks_need_not_track_alike", untracked);
+    suite
+        .case("fusion::scales_however_many_buffers", scaled)
+        .on("p1,p2,t2");
     suite
         .case("fusion::more_than_the_scratch_memory_holds", many_rounds)
         .on("p2,t2");
@@ -60,6 +64,52 @@ fn any_shape(rank: &mut Rank) -> Result {
             check(rank, &comm, &shapes, f32::from)?;
             check(rank, &comm, &shapes, f64::from)?;
         }
+    }
+    Ok(())
+}
+
+/// Buffers that cudarc does not track take a shorter way.
+fn without_tracking(comm: &Comm) -> Result<Comm> {
+    let context = CudaContext::new(comm.stream().context().ordinal())?;
+    // SAFETY: the context's buffers are only used on its one stream.
+    unsafe { context.disable_event_tracking() };
+    Ok(comm.on(&context.new_stream()?))
+}
+
+fn untracked(rank: &mut Rank) -> Result {
+    let tracked = fixture::comm(rank)?;
+    let untracked = without_tracking(&tracked)?;
+    let comm = [&untracked, &tracked][rank.rank() % 2];
+    let (empty, small, large) = ((2, 0), (1, 37), (3, 17_000));
+    for counts in [
+        [0, 0, 0],
+        [2, 0, 0],
+        [0, 1, 0],
+        [1, 1, 1],
+        [1, 23, 2],
+        [1, 24, 2],
+        [0, 0, 25],
+    ] {
+        let shapes: Vec<_> = [empty, small, large]
+            .into_iter()
+            .zip(counts)
+            .flat_map(|(shape, count)| std::iter::repeat_n(shape, count))
+            .collect();
+        check(rank, comm, &shapes, f32::from)?;
+    }
+    Ok(())
+}
+
+fn scaled(rank: &mut Rank) -> Result {
+    let comm = without_tracking(&*fixture::comm(rank)?)?;
+    for count in [1, 2, 32] {
+        let mut buffers = filled(&comm, 1)?;
+        let (fused, others) = buffers.split_at_mut(count);
+        together(rank, &comm, || {
+            comm.all_reduce_fused(&mut *fused, PreMulSum(3))
+        })?;
+        assert_filled(&comm, fused, 3 * comm.size() as u32)?;
+        assert_filled(&comm, others, 1)?;
     }
     Ok(())
 }
@@ -167,10 +217,15 @@ fn two_streams(rank: &mut Rank) -> Result {
 fn bad_input(rank: &mut Rank) -> Result {
     let comm = fixture::comm(rank)?;
     let mut buffers = filled(&comm, comm.rank() as u32)?;
-    assert_refused(
-        comm.broadcast_fused(&mut buffers, 9),
-        "broadcast_fused on rank",
-    );
+    for comm in [&*comm, &without_tracking(&comm)?] {
+        let mut buffers = filled(comm, 0)?;
+        for count in [0, 1, 32] {
+            assert_refused(
+                comm.broadcast_fused(&mut buffers[..count], 9),
+                "broadcast_fused on rank",
+            );
+        }
+    }
     // SAFETY: the call is refused, so the addresses are never used.
     let mut mixed = unsafe {
         [

@@ -27,6 +27,7 @@ pub use group::{Group, group};
 use crate::operations::{Call, Enqueue, Operation};
 use crate::submission::direct::submit_call;
 use crate::submission::lane::Lane;
+use crate::submission::launch::MarkedBy;
 use crate::submission::scratch::Scratch;
 use crate::submission::shared::Shared;
 use crate::submission::teardown;
@@ -191,7 +192,7 @@ impl Comm {
     #[inline(always)]
     #[track_caller]
     pub(crate) fn submit<'a>(&self, call: Call<'a, impl Enqueue + 'a>) -> Result<()> {
-        submit_call(&self.lane, call, Location::caller())
+        submit_call(&self.lane, call, Location::caller(), MarkedBy::Launch).map(drop)
     }
 
     /// Waits for all of the communicator's calls so far, and all else on this handle's stream.

@@ -164,6 +164,7 @@ impl Event {
         result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).map(Self)
     }
 
+    #[inline]
     pub(crate) fn record(&self, stream: StreamRef<'_>) -> DriverResult<()> {
         // SAFETY: both handles are alive.
         unsafe { result::event::record(self.0, stream.0) }

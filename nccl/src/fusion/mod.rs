@@ -2,20 +2,39 @@
 #![allow(unsafe_code)]
 
 mod bucket;
+mod collective;
 mod plan;
 mod rounds;
 
 use std::panic::Location;
 
 pub use bucket::Bucket;
+use smallvec::SmallVec;
 
-use crate::submission::ordering::Few;
+use crate::ffi::cuda::Span;
+use crate::operations::Site;
+use crate::submission::direct::Direct;
+use crate::submission::launch::MarkedBy;
+use crate::submission::ordering::{address_of, holding, needs_no_hold};
 use crate::values::buffer::{IntoOutput, Operand, Target};
+use crate::values::element::DataType;
 use crate::values::error::Result;
 use crate::values::reduction::Reduction;
-use crate::values::signature::{Party, Signature};
-use crate::{AllReduce, Broadcast, Comm, Group, Operation};
+use crate::values::signature::Signature;
+use crate::{Comm, Group};
+use collective::{Broadcasting, Collective, Reducing};
 use rounds::Fusion;
+
+/// A call's buffers, which are on the heap only if they are enough to pack.
+type List<B> = SmallVec<[B; plan::FEWEST_PACKED]>;
+
+/// Buffers that pass every check, need no hold, and are not all empty.
+struct Usual {
+    total: usize,
+    data_type: DataType,
+    /// How many could be packed.
+    small: usize,
+}
 
 /// Calls for many separate buffers. Small ones are packed into one by a kernel, and unpacked
 /// afterwards; large ones go as they are. The result is that of a [`group`](crate::group) with one
@@ -41,27 +60,7 @@ impl Comm {
         bufs: impl IntoIterator<Item = impl Target<'a, T>>,
         op: impl Reduction<T>,
     ) -> Result<()> {
-        const NAME: &str = "all_reduce_fused";
-        let mut buffers = Few::new();
-        gather(&mut buffers, bufs);
-        let Some(signature) = self.check_fused(NAME, &buffers, Party::All)? else {
-            return self.one_by_one(&mut buffers, |part| AllReduce::in_place(part, op));
-        };
-        let op = op.into();
-        let fusion = Fusion {
-            comm: self,
-            signature: self.lane.shared.rules().of(NAME).reducing(signature, op)?,
-            packs: true,
-            unpacks: true,
-            compound: op.is_compound(),
-            location: Location::caller(),
-        };
-        // SAFETY: a fusion gives a site whose buffer holds `count` elements.
-        fusion.run(
-            &mut buffers,
-            #[inline(always)]
-            |at, count| unsafe { AllReduce::enqueue(at, count, op) },
-        )
+        self.fuse(bufs, Reducing(op))
     }
 
     /// Replaces each of `bufs` with `root`'s. Collective.
@@ -74,85 +73,122 @@ impl Comm {
         bufs: impl IntoIterator<Item = impl Target<'a, T>>,
         root: usize,
     ) -> Result<()> {
-        const NAME: &str = "broadcast_fused";
-        self.lane.shared.rules().of(NAME).rank("root", root)?;
-        let mut buffers = Few::new();
-        gather(&mut buffers, bufs);
-        let Some(signature) = self.check_fused(NAME, &buffers, Party::Root(root))? else {
-            return self.one_by_one(&mut buffers, |part| Broadcast::in_place::<T>(part, root));
+        self.fuse(bufs, Broadcasting(root))
+    }
+
+    /// With nothing to pack, nothing pays for this crate's work. So the usual buffers then go
+    /// straight into a group, and all else is kept out of line.
+    #[inline(always)]
+    #[track_caller]
+    fn fuse<'a, T, C: Collective<T>>(
+        &self,
+        bufs: impl IntoIterator<Item = impl Target<'a, T>>,
+        collective: C,
+    ) -> Result<()> {
+        // The iterator is the user's code, so it runs before anything is checked or locked.
+        let (bufs, mut list) = (bufs.into_iter(), List::new());
+        if bufs.size_hint().0 > plan::FEWEST_PACKED {
+            list.grow(bufs.size_hint().0);
+        }
+        for buffer in bufs {
+            list.push(buffer);
+        }
+        let Some(usual) = self.survey(&mut list) else {
+            return self.fuse_any(&mut list, collective, None);
         };
+        let rules = self.lane.shared.rules().of(C::NAME);
+        let signature = collective.signature(rules, usual.total, usual.data_type)?;
+        let is_packed = usual.small >= plan::FEWEST_PACKED;
+        let Some(direct) = (!is_packed).then(|| Direct::open(&self.lane)).flatten() else {
+            return self.fuse_any(&mut list, collective, Some(signature));
+        };
+        let compound = collective.is_compound() || list.len() > 1;
+        let parts = outputs(&mut list).map(|buffer| (address_of(&buffer), buffer.len));
+        // SAFETY: each buffer is borrowed, and only ever used on the site's stream.
+        let call = rules
+            .call(
+                signature,
+                None,
+                None,
+                #[inline(always)]
+                |at: &Site| unsafe { collective.enqueue_each(at, parts) },
+            )?
+            .compound(compound);
+        direct
+            .launch(call, Location::caller(), MarkedBy::Launch)
+            .map(drop)
+    }
+
+    /// Buffers on the lane's stream are cudarc's, so they share its GPU and one type.
+    #[inline(always)]
+    fn survey<'a, T>(&self, list: &mut [impl Target<'a, T>]) -> Option<Usual> {
+        let data_type = outputs(list).next()?.data_type;
+        let (needs_no_hold, mut total, mut small) = (needs_no_hold(&self.lane), 0_usize, 0);
+        for buffer in outputs(list) {
+            if !needs_no_hold(&buffer) {
+                return None;
+            }
+            total = total.saturating_add(buffer.len);
+            small += usize::from(plan::is_small(buffer.len.wrapping_mul(data_type.size())));
+        }
+        let longest = isize::MAX as usize / data_type.size();
+        (1..=longest).contains(&total).then_some(Usual {
+            total,
+            data_type,
+            small,
+        })
+    }
+
+    /// `of_usual` is the call's signature, if the buffers were found to be [`Usual`].
+    #[inline(never)]
+    #[track_caller]
+    fn fuse_any<'a, T, C: Collective<T>>(
+        &self,
+        list: &mut List<impl Target<'a, T>>,
+        collective: C,
+        of_usual: Option<Signature>,
+    ) -> Result<()> {
+        let (lane, location) = (&self.lane, Location::caller());
+        let (rules, capturing) = (lane.shared.rules().of(C::NAME), lane.admit(C::NAME)?);
+        let Some(Operand { data_type, .. }) = outputs(list).next() else {
+            return collective.check(rules);
+        };
+        let signature = match of_usual {
+            Some(signature) => signature,
+            None => {
+                let mut total = 0;
+                for buffer in outputs(list) {
+                    rules.usable("bufs", &buffer, Some(data_type))?;
+                    total += buffer.len as u128;
+                }
+                collective.signature(rules, rules.fits(total, data_type)?, data_type)?
+            }
+        };
+        // A graph could outlive the scratch memory, and checking mode should see each length.
+        if capturing || lane.shared.settings.check {
+            let mut group = Group::new();
+            for buffer in list.drain(..) {
+                group.add(self, collective.of_one(buffer))?;
+            }
+            return group.submit();
+        }
         let fusion = Fusion {
             comm: self,
             signature,
-            packs: self.rank() == root,
-            unpacks: self.rank() != root,
-            compound: false,
-            location: Location::caller(),
+            location,
         };
-        // SAFETY: a fusion gives a site whose buffer holds `count` elements, and the root was checked.
-        fusion.run(
-            &mut buffers,
-            #[inline(always)]
-            |at, count| unsafe { Broadcast::enqueue(at, count, root) },
-        )
-    }
-
-    /// The signature of one call for all the buffers, or `None` if they are to be a plain group.
-    #[inline(always)]
-    fn check_fused(
-        &self,
-        name: &'static str,
-        buffers: &[Operand<'_>],
-        party: Party,
-    ) -> Result<Option<Signature>> {
-        let (rules, mut total) = (self.lane.shared.rules().of(name), 0);
-        let capturing = self.lane.admit(name)?;
-        let Some(&Operand { data_type, .. }) = buffers.first() else {
-            return Ok(None);
-        };
-        for buffer in buffers {
-            rules.usable("bufs", buffer, Some(data_type))?;
-            total += buffer.len as u128;
+        let run = |spans: &[Span]| fusion.run(collective, spans);
+        if of_usual.is_none() {
+            return holding(lane, C::NAME, outputs(list), run);
         }
-        let signature = rules.signature(rules.fits(total, data_type)?, data_type, party);
-        // A graph could outlive the scratch memory, and checking mode should see each length.
-        Ok((!capturing && !self.lane.shared.settings.check).then_some(signature))
-    }
-
-    #[cold]
-    #[track_caller]
-    fn one_by_one<'a, O: Operation<'a>>(
-        &self,
-        buffers: &mut Few<Operand<'a>>,
-        operation: impl Fn(Part<'a>) -> O,
-    ) -> Result<()> {
-        let mut group = Group::new();
-        for buffer in buffers.drain(..) {
-            group.add(self, operation(Part(buffer)))?;
-        }
-        group.submit()
+        run(&Vec::from_iter(outputs(list).map(|buffer| Span {
+            address: address_of(&buffer),
+            bytes: buffer.bytes(),
+        })))
     }
 }
 
-/// A plain loop, because `extend` is not inlined.
 #[inline(always)]
-fn gather<'a, T>(
-    buffers: &mut Few<Operand<'a>>,
-    bufs: impl IntoIterator<Item = impl Target<'a, T>>,
-) {
-    let bufs = bufs.into_iter();
-    buffers.reserve(bufs.size_hint().0);
-    for buffer in bufs {
-        buffers.push(buffer.into_output());
-    }
-}
-
-/// An output whose type has been checked.
-struct Part<'a>(Operand<'a>);
-
-impl<'a, T> Target<'a, T> for Part<'a> {}
-impl<'a, T> IntoOutput<'a, T> for Part<'a> {
-    fn into_output(self) -> Operand<'a> {
-        self.0
-    }
+fn outputs<'l, 'a, T>(list: &'l mut [impl Target<'a, T>]) -> impl Iterator<Item = Operand<'l>> {
+    list.iter_mut().map(IntoOutput::lend_output)
 }

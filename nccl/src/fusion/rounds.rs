@@ -3,67 +3,35 @@
 use std::borrow::Cow;
 use std::panic::Location;
 
+use super::collective::Collective;
 use super::plan;
 use crate::Comm;
 use crate::ffi::cuda::Span;
-use crate::ffi::nccl::Status;
 use crate::ffi::packer::{Direction, Packer};
 use crate::operations::Site;
-use crate::submission::direct::{MarkedBy, submit_admitted};
+use crate::submission::direct::submit_call;
+use crate::submission::launch::MarkedBy;
 use crate::submission::lock;
-use crate::submission::ordering::holding;
 use crate::submission::scratch::Scratch;
-use crate::values::buffer::Operand;
 use crate::values::error::{Error, Result};
 use crate::values::signature::Signature;
 
-/// A call whose buffers are checked, on a lane that is admitted.
+/// A call whose collective and buffers are checked, on a lane that is admitted.
 pub(super) struct Fusion<'c> {
     pub comm: &'c Comm,
     pub signature: Signature,
-    pub packs: bool,
-    pub unpacks: bool,
-    /// Each use of `enqueue` makes several NCCL calls.
-    pub compound: bool,
     pub location: &'static Location<'static>,
 }
 
 impl Fusion<'_> {
-    /// `enqueue` is given a site and a count for each call that NCCL is to make.
-    #[inline(always)]
-    pub(super) fn run(
-        &self,
-        buffers: &mut [Operand<'_>],
-        enqueue: impl Fn(&Site, usize) -> Result<Status>,
-    ) -> Result<()> {
-        holding(
-            &self.comm.lane,
-            self.signature.name,
-            buffers,
-            #[inline(always)]
-            |spans| {
-                if spans.len() < plan::FEWEST_PACKED {
-                    self.communicate(spans, MarkedBy::Launch, &enqueue)
-                        .map(drop)
-                } else {
-                    self.run_many(spans, &enqueue)
-                }
-            },
-        )
-    }
-
-    #[inline(never)]
-    fn run_many(
-        &self,
-        spans: &[Span],
-        enqueue: impl Fn(&Site, usize) -> Result<Status>,
-    ) -> Result<()> {
+    /// The buffers at `spans` are held.
+    pub(super) fn run<T>(&self, collective: impl Collective<T>, spans: &[Span]) -> Result<()> {
         let lane = &self.comm.lane;
         let is_small = |span: &Span| plan::is_small(span.bytes);
         let count = spans.iter().filter(|span| is_small(span)).count();
         if count < plan::FEWEST_PACKED {
             return self
-                .communicate(spans, MarkedBy::Launch, &enqueue)
+                .communicate(collective, spans, MarkedBy::Launch)
                 .map(drop);
         }
         let (small, mut pieces): (Cow<'_, [Span]>, Vec<_>) = if count == spans.len() {
@@ -82,7 +50,7 @@ impl Fusion<'_> {
                 address: packer.scratch(),
                 bytes: round.bytes,
             });
-            let outcome = self.round(packer, &small[round.buffers.clone()], &pieces, &enqueue);
+            let outcome = self.round(collective, packer, &small[round.buffers.clone()], &pieces);
             let marked = lane.place_marker(*outcome.as_ref().unwrap_or(&0));
             match outcome.and(marked.map_err(|error| self.failed(error))) {
                 // The direct buffers went with the first round.
@@ -98,56 +66,48 @@ impl Fusion<'_> {
     }
 
     /// Returns the call's sequence number.
-    fn round(
+    fn round<T>(
         &self,
+        collective: impl Collective<T>,
         packer: &Packer,
         packed: &[Span],
         pieces: &[Span],
-        enqueue: impl Fn(&Site, usize) -> Result<Status>,
     ) -> Result<u64> {
         let copy = |direction| {
             // SAFETY: the buffers are held, the scratch memory is acquired, and a round fits it.
             unsafe { packer.copy(direction, packed, self.comm.lane.visible()) }
                 .map_err(|error| self.failed(error))
         };
-        if self.packs {
+        if collective.reads_on(self.comm.rank()) {
             copy(Direction::Pack)?;
         }
-        let sequence = self.communicate(pieces, MarkedBy::Caller, enqueue)?;
-        if self.unpacks {
+        let sequence = self.communicate(collective, pieces, MarkedBy::Caller)?;
+        if collective.writes_on(self.comm.rank()) {
             copy(Direction::Unpack)?;
         }
         Ok(sequence)
     }
 
-    #[inline(always)]
-    fn communicate(
+    fn communicate<T>(
         &self,
+        collective: impl Collective<T>,
         pieces: &[Span],
         marked_by: MarkedBy,
-        enqueue: impl Fn(&Site, usize) -> Result<Status>,
     ) -> Result<u64> {
         let lane = &self.comm.lane;
-        let call = lane.shared.rules().call(
-            self.signature,
-            None,
-            None,
-            #[inline(always)]
-            |at: &Site| {
-                let (shift, mut status) = (at.data_type.size().ilog2(), Status::Done);
-                for &Span { address, bytes } in pieces.iter().filter(|piece| piece.bytes > 0) {
-                    let at = Site {
-                        input: address,
-                        output: address,
-                        ..*at
-                    };
-                    status = enqueue(&at, bytes >> shift)?;
-                }
-                Ok(status)
-            },
-        )?;
-        let call = call.compound(self.compound || pieces.len() > 1);
-        submit_admitted(lane, call, self.location, false, marked_by)
+        let call = lane
+            .shared
+            .rules()
+            .call(self.signature, None, None, |at: &Site| {
+                let shift = at.data_type.size().ilog2();
+                let parts = pieces
+                    .iter()
+                    .map(|piece| (piece.address, piece.bytes >> shift));
+                // SAFETY: each piece is a held buffer or the acquired scratch memory.
+                unsafe { collective.enqueue_each(at, parts) }
+            })?;
+        let call = call.compound(collective.is_compound() || pieces.len() > 1);
+        submit_call(lane, call, self.location, marked_by)
     }
 
     fn failed(&self, error: cudarc::driver::DriverError) -> Error {

@@ -3,11 +3,11 @@
 use cudarc::driver::CudaContext;
 use nccl_sys::Version;
 
-use super::{Call, Enqueue};
+use super::Call;
 use crate::ffi::nccl::Caller;
 use crate::values::buffer::{Memory, Operand};
 use crate::values::element::DataType;
-use crate::values::error::{Error, Origin, Result};
+use crate::values::error::{Error, Origin, Result, refuse};
 use crate::values::reduction::Operator;
 use crate::values::signature::{Party, Signature};
 
@@ -65,6 +65,7 @@ impl Rules<'_> {
         })
     }
 
+    #[inline]
     pub(crate) fn rank(&self, argument: &'static str, rank: usize) -> Result<()> {
         self.origin().rank_below(argument, rank, self.size)
     }
@@ -79,7 +80,7 @@ impl Rules<'_> {
         if actual == expected {
             return Ok(());
         }
-        Err(Error::Length {
+        refuse(Error::Length {
             origin: self.origin(),
             buffer,
             expected,
@@ -97,7 +98,7 @@ impl Rules<'_> {
         if whole.len.is_multiple_of(self.size) {
             return Ok(whole.len / self.size);
         }
-        Err(Error::Indivisible {
+        refuse(Error::Indivisible {
             origin: self.origin(),
             buffer,
             actual: whole.len,
@@ -111,7 +112,7 @@ impl Rules<'_> {
         if bytes <= isize::MAX as u128 {
             return Ok(len as usize);
         }
-        Err(Error::Overflow {
+        refuse(Error::Overflow {
             origin: self.origin(),
             actual: bytes,
         })
@@ -138,7 +139,7 @@ impl Rules<'_> {
 
     /// Makes the checks that every buffer needs, and builds the call.
     #[inline(always)]
-    pub(crate) fn call<'a, E: Enqueue>(
+    pub(crate) fn call<'a, E>(
         &self,
         signature: Signature,
         input: Option<Operand<'a>>,
@@ -180,9 +181,10 @@ impl Rules<'_> {
         if let (&Memory::Raw(address), 1..) = (&operand.memory, operand.len) {
             self.addressable(argument, address, operand.data_type)?;
         }
-        operand.stream().map_or(Ok(()), |stream| {
-            self.same_device(argument, stream.context())
-        })
+        match operand.stream() {
+            Some(stream) => self.same_device(argument, stream.context()),
+            None => Ok(()),
+        }
     }
 
     /// A kernel that faults on a raw address would take the whole CUDA context with it.
@@ -201,16 +203,17 @@ impl Rules<'_> {
 
     #[inline]
     pub(crate) fn same_device(&self, argument: &'static str, context: &CudaContext) -> Result<()> {
-        let (expected, actual) = (self.context.ordinal(), context.ordinal());
         if context.cu_ctx() == self.context.cu_ctx() {
-            Ok(())
-        } else if expected == actual {
+            return Ok(());
+        }
+        let (expected, actual) = (self.context.ordinal(), context.ordinal());
+        if expected == actual {
             Err(self.origin().invalid(format!(
                 "`{argument}` is not in the GPU's primary context, the only one that NCCL uses. \
                  Make it from `CudaContext::new`"
             )))
         } else {
-            Err(Error::WrongDevice {
+            refuse(Error::WrongDevice {
                 origin: self.origin(),
                 argument,
                 expected,
@@ -229,7 +232,7 @@ impl Rules<'_> {
         if expected == actual {
             return Ok(());
         }
-        Err(Error::TypeMismatch {
+        refuse(Error::TypeMismatch {
             origin: self.origin(),
             argument,
             expected,

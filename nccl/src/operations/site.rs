@@ -90,11 +90,11 @@ impl Site {
         enqueue: impl FnOnce(ncclRedOp_t) -> Result<Status>,
     ) -> Result<Status> {
         let (mut factor, data_type) = match operator {
-            // Before 2.29.7, NCCL's averaging of one rank can leave the last elements unwritten.
-            Operator::Plain(ReduceOp::Avg) if self.size == 1 => {
-                return enqueue(ReduceOp::Sum.raw());
+            Operator::Plain(op) => {
+                // Before 2.29.7, NCCL's averaging of one rank can leave the last elements unwritten.
+                let is_sum = (op == ReduceOp::Avg) & (self.size == 1);
+                return enqueue(if is_sum { ReduceOp::Sum } else { op }.raw());
             }
-            Operator::Plain(op) => return enqueue(op.raw()),
             Operator::PreMulSum { factor, data_type } => {
                 (u64::from_ne_bytes(factor), data_type.raw())
             }

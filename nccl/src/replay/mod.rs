@@ -150,12 +150,9 @@ impl<B: GraphBuffers> Graph<B> {
                 .map(|()| Status::Done)
                 .map_err(|error| at.caller.origin.cuda(error))
         })?;
-        holding(
-            lane,
-            REPLAY,
-            &mut buffers::outputs(&mut self.buffers),
-            |_| submit_one(&mut Entry::new(lane, &mut call, location)),
-        )
+        holding(lane, REPLAY, buffers::outputs(&mut self.buffers), |_| {
+            submit_one(&mut Entry::new(lane, &mut call, location))
+        })
     }
 
     /// The buffers, to read between replays.

@@ -2,113 +2,151 @@
 //!
 //! It takes the steps of [`launch`](super::launch) in a straight line and keeps nothing in lists,
 //! so that the compiler can fold them into each operation. That halves the host time.
+#![allow(unsafe_code)]
 
 use std::panic::Location;
 
 use super::conclusion::{await_alone, conclude_alone};
 use super::lane::Lane;
-use super::launch::{Entry, in_group};
+use super::launch::{Entry, MarkedBy, in_group};
 use super::ordering::Hold;
+use super::shared::Gate;
 use super::submit_one;
-use crate::ffi::cuda::DriverResult;
+use crate::ffi::cuda::{self, DriverResult};
 use crate::ffi::nccl::Status;
-use crate::operations::{Call, Enqueue};
+use crate::operations::{Call, Enqueue, Site};
 use crate::values::error::Result;
 
-/// Who places the marker behind a call.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum MarkedBy {
-    Launch,
-    /// The caller has more to put on the stream first.
-    Caller,
-}
-
+/// Returns the call's sequence number.
 #[inline(always)]
 pub(crate) fn submit_call<'a, E: Enqueue + 'a>(
     lane: &Lane,
     call: Call<'a, E>,
     location: &'static Location<'static>,
-) -> Result<()> {
-    let capturing = lane.admit(call.signature.name)?;
-    submit_admitted(lane, call, location, capturing, MarkedBy::Launch).map(drop)
-}
-
-/// Returns the call's sequence number.
-#[inline(always)]
-pub(crate) fn submit_admitted<'a, E: Enqueue + 'a>(
-    lane: &Lane,
-    call: Call<'a, E>,
-    location: &'static Location<'static>,
-    capturing: bool,
     marked_by: MarkedBy,
 ) -> Result<u64> {
-    let (shared, stream, is_empty) = (&lane.shared, lane.visible(), call.is_empty());
-    // Taken apart, since a struct whose address is ever needed stays out of registers as a whole.
+    if !(call.copies_output || call.is_empty() || call.signature.involves(lane.shared.rank))
+        && let Some(direct) = Direct::open(lane)
+    {
+        return direct.launch(call, location, marked_by);
+    }
+    // Built anew, since a struct whose address is ever needed stays out of registers as a whole.
     let Call {
         signature,
-        mut input,
-        mut output,
+        input,
+        output,
         compound,
         copies_output,
         enqueue,
     } = call;
-    if capturing
-        || shared.settings.check
-        || stream.is_per_thread()
-        || copies_output
-        || is_empty
-        || signature.involves(shared.rank)
-    {
-        let call = Call {
-            signature,
-            input,
-            output,
-            compound,
-            copies_output,
-            enqueue,
-        };
-        return submit_unusual(lane, call, location, capturing, marked_by);
-    }
-
-    let (name, sequence) = (signature.name, shared.history.push(signature, location));
-    let gate = shared.gate(name)?;
-    shared.usable(name)?;
-    let mut site = shared.site(&gate, name, signature.data_type, stream)?;
-    let (mut homes, mut holds) = ([None, None], [None, None]);
-    let failed = |error| shared.origin(name).cuda(error);
-    Hold::acquire_both(
-        &mut input,
-        &mut output,
-        &mut homes,
-        lane,
-        &mut holds,
-        &mut site,
-    )
-    .map_err(failed)?;
-
-    shared.progress.enter_launch(sequence);
-    let launched = if compound {
-        in_group(
-            site.caller,
-            #[inline(always)]
-            || enqueue(&site).map(drop),
-            || await_alone(lane, name, &gate),
-        )
-    } else {
-        enqueue(&site)
+    let call = Call {
+        signature,
+        input,
+        output,
+        compound,
+        copies_output,
+        enqueue,
     };
-    let to_mark = (marked_by == MarkedBy::Launch).then_some(sequence);
-    if let Ok(Status::Done) = launched {
-        let released = release(lane, &holds, to_mark);
-        shared.progress.leave_launch();
-        drop(gate);
-        released.map_err(|error| shared.kill(failed(error)))?;
-    } else {
-        conclude_alone(lane, name, gate, launched, compound, move || {
-            release(lane, &holds, to_mark)
-        })?;
+    submit_unusual(lane, call, location, marked_by)
+}
+
+#[cold]
+#[inline(never)]
+fn submit_unusual<'a, E: Enqueue + 'a>(
+    lane: &Lane,
+    mut call: Call<'a, E>,
+    location: &'static Location<'static>,
+    marked_by: MarkedBy,
+) -> Result<u64> {
+    let mut entry = Entry::new(lane, &mut call, location);
+    entry.marked_by = marked_by;
+    submit_one(&mut entry).map(|()| entry.sequence)
+}
+
+/// A lane that is admitted and locked, and on which a launch needs nothing special.
+pub(crate) struct Direct<'l> {
+    lane: &'l Lane,
+    gate: Gate<'l>,
+}
+
+impl<'l> Direct<'l> {
+    /// `None` leaves the call to the general path, which also says what is wrong, if anything.
+    #[inline(always)]
+    pub(crate) fn open(lane: &'l Lane) -> Option<Self> {
+        let (shared, stream) = (&*lane.shared, lane.visible());
+        let is_usual = !shared.settings.check
+            && !stream.is_per_thread()
+            && lane.recording.is_none()
+            && (lane.is_home || lane.stream.context().cu_ctx() == shared.context.cu_ctx())
+            && cuda::ensure_bound(&shared.context).is_ok()
+            && stream.is_capturing() == Ok(false);
+        if !is_usual {
+            return None;
+        }
+        let gate = shared.try_gate()?;
+        shared.is_usable().then_some(Self { lane, gate })
     }
-    Ok(sequence)
+
+    /// The call is not empty, copies nothing, and is no message to this rank. Returns its sequence
+    /// number.
+    #[inline(always)]
+    pub(crate) fn launch(
+        self,
+        call: Call<'_, impl FnOnce(&Site) -> Result<Status>>,
+        location: &'static Location<'static>,
+        marked_by: MarkedBy,
+    ) -> Result<u64> {
+        let Self { lane, gate } = self;
+        let shared = &lane.shared;
+        let Call {
+            signature,
+            mut input,
+            mut output,
+            compound,
+            enqueue,
+            ..
+        } = call;
+        let (name, sequence) = (signature.name, shared.history.push(signature, location));
+        let mut site = shared.site(&gate, name, signature.data_type, lane.visible())?;
+        let (mut homes, mut holds) = ([None, None], [None, None]);
+        let failed = |error| shared.origin(name).cuda(error);
+        Hold::acquire_both(
+            &mut input,
+            &mut output,
+            &mut homes,
+            lane,
+            &mut holds,
+            &mut site,
+        )
+        .map_err(failed)?;
+
+        shared.progress.enter_launch(sequence);
+        let launched = if compound {
+            // SAFETY: operations are sealed, and `gate` and `holds` outlive the group.
+            unsafe {
+                in_group(
+                    site.caller,
+                    #[inline(always)]
+                    || enqueue(&site).map(drop),
+                    || await_alone(lane, name, &gate),
+                )
+            }
+        } else {
+            enqueue(&site)
+        };
+        let to_mark = (marked_by == MarkedBy::Launch).then_some(sequence);
+        if let Ok(Status::Done) = launched {
+            let released = release(lane, &holds, to_mark);
+            shared.progress.leave_launch();
+            drop(gate);
+            released.map_err(|error| shared.kill(failed(error)))?;
+        } else {
+            conclude_alone(lane, name, gate, launched, compound, move || {
+                release(lane, &holds, to_mark)
+            })?;
+        }
+        Ok(sequence)
+    }
 }
 
 #[inline(always)]
@@ -118,18 +156,4 @@ fn release(lane: &Lane, holds: &[Option<Hold<'_>>; 2], to_mark: Option<u64>) -> 
         Some(sequence) => lane.mark_call(sequence),
         None => Ok(()),
     }
-}
-
-#[cold]
-#[inline(never)]
-fn submit_unusual<'a, E: Enqueue + 'a>(
-    lane: &Lane,
-    mut call: Call<'a, E>,
-    location: &'static Location<'static>,
-    capturing: bool,
-    marked_by: MarkedBy,
-) -> Result<u64> {
-    let mut entry = Entry::new(lane, &mut call, location);
-    (entry.is_admitted, entry.continues) = (!capturing, marked_by == MarkedBy::Caller);
-    submit_one(&mut entry).map(|()| entry.sequence)
 }

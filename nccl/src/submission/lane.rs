@@ -53,7 +53,6 @@ impl Lane {
     }
 
     /// Checks that a call may be made, binds the context, and tells whether it would be captured.
-    #[inline(always)]
     pub(crate) fn admit(&self, operation: &'static str) -> Result<bool> {
         self.shared
             .usable(operation)
@@ -65,7 +64,6 @@ impl Lane {
         Ok(capturing)
     }
 
-    #[cold]
     fn admit_to_capture(&self, operation: &'static str, capturing: bool) -> Result<()> {
         let origin = self.shared.origin(operation);
         match &self.recording {
@@ -96,7 +94,6 @@ impl Lane {
         Ok(())
     }
 
-    #[inline(always)]
     fn is_capturing(&self, operation: &'static str) -> Result<bool> {
         let context = self.stream.context();
         if !self.is_home {

@@ -20,6 +20,14 @@ use crate::values::buffer::Operand;
 use crate::values::error::{Origin, Result};
 use crate::values::signature::Signature;
 
+/// Who places the marker behind a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum MarkedBy {
+    Launch,
+    /// The caller has more to put on the stream first.
+    Caller,
+}
+
 /// One call of a group.
 pub(crate) struct Entry<'e, 'a> {
     pub lane: &'e Lane,
@@ -27,10 +35,7 @@ pub(crate) struct Entry<'e, 'a> {
     pub location: &'static Location<'static>,
     pub sequence: u64,
     pub capturing: bool,
-    /// The caller has just admitted the lane, and it is not capturing.
-    pub is_admitted: bool,
-    /// The caller has more to put on the stream, and will place the marker behind that.
-    pub continues: bool,
+    pub(super) marked_by: MarkedBy,
     /// Room for [`Hold::acquire`].
     homes: [Option<Arc<CudaStream>>; 2],
 }
@@ -48,8 +53,7 @@ impl<'e, 'a> Entry<'e, 'a> {
             location,
             sequence: 0,
             capturing: false,
-            is_admitted: false,
-            continues: false,
+            marked_by: MarkedBy::Launch,
             homes: [None, None],
         }
     }
@@ -65,7 +69,7 @@ pub(super) struct Track<'e> {
     pub first: &'static str,
     pub sequence: u64,
     pub capturing: bool,
-    pub continues: bool,
+    pub marked_by: MarkedBy,
 }
 
 impl<'e> Track<'e> {
@@ -76,7 +80,7 @@ impl<'e> Track<'e> {
             first,
             sequence: 0,
             capturing: false,
-            continues: false,
+            marked_by: MarkedBy::Launch,
         }
     }
 
@@ -87,7 +91,7 @@ impl<'e> Track<'e> {
             first: entry.call.signature.name,
             sequence: entry.sequence,
             capturing: entry.capturing,
-            continues: entry.continues,
+            marked_by: entry.marked_by,
         }
     }
 }
@@ -336,11 +340,9 @@ impl<'t, 'e> Locked<'t, 'e> {
             .shared
             .caller(if staged.len() > 1 { "group" } else { first });
         let mut staged = staged.iter().flatten();
-        in_group(
-            caller,
-            || staged.try_for_each(|staged| self.enqueue(staged).map(drop)),
-            || self.await_workers(),
-        )
+        let queue = || staged.try_for_each(|staged| self.enqueue(staged).map(drop));
+        // SAFETY: operations are sealed, `self` has the locks, and `staged` holds the buffers.
+        unsafe { in_group(caller, queue, || self.await_workers()) }
     }
 
     #[inline(always)]
@@ -364,10 +366,10 @@ impl<'t, 'e> Locked<'t, 'e> {
             first,
             sequence,
             capturing,
-            continues,
+            marked_by,
         } in self.tracks
         {
-            if !capturing && !continues {
+            if !capturing && marked_by == MarkedBy::Launch {
                 self.bind(lane)
                     .and_then(|()| lane.mark_call(sequence))
                     .map_err(|error| lane.shared.origin(first).cuda(error))?;
@@ -377,22 +379,26 @@ impl<'t, 'e> Locked<'t, 'e> {
     }
 }
 
-/// Puts the calls that `queue` makes into one group. It runs no user code, and the communicators,
-/// streams and buffers that it names are held until this returns.
+/// Puts the calls that `queue` makes into one group.
+///
+/// # Safety
+/// `queue` runs no user code. The communicators, streams and buffers that it names are held until
+/// this returns.
 #[inline(always)]
-pub(super) fn in_group(
+pub(super) unsafe fn in_group(
     caller: Caller,
     queue: impl FnOnce() -> Result<()>,
     await_workers: impl FnOnce() -> Result<()>,
 ) -> Result<Status> {
-    // SAFETY: the group is ended below on this thread, with no early exit and no user code between.
+    // SAFETY: the group is ended below on this thread, with no user code between.
     unsafe { call!(caller, ncclGroupStart()) }?;
-    let queued = queue();
     // SAFETY: the group is open, and its communicators, streams and buffers are still held.
-    let ended = unsafe { call!(caller, ncclGroupEnd()) };
-    match queued {
-        Ok(()) => ended,
-        Err(error) if matches!(ended, Ok(Status::InProgress)) => await_workers().and(Err(error)),
-        Err(error) => Err(error),
+    let end = || unsafe { call!(caller, ncclGroupEnd()) };
+    if let Err(error) = queue() {
+        if let Ok(Status::InProgress) = end() {
+            await_workers()?;
+        }
+        return Err(error);
     }
+    end()
 }

@@ -48,7 +48,6 @@ pub(crate) fn submit(entries: &mut [Entry<'_, '_>]) -> Result<()> {
         let (shared, signature) = (&entry.lane.shared, &entry.call.signature);
         entry.capturing = match admitted {
             Some((lane, capturing)) if std::ptr::eq(lane, entry.lane) => capturing,
-            _ if entry.is_admitted => false,
             _ => entry.lane.admit(signature.name)?,
         };
         admitted = Some((entry.lane, entry.capturing));

@@ -4,11 +4,8 @@
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::{
-    CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop, result,
-};
+use cudarc::driver::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop, result};
 use once_cell::sync::OnceCell;
-use smallvec::SmallVec;
 
 use super::lane::Lane;
 use super::lock;
@@ -173,43 +170,29 @@ impl<'h> Hold<'h> {
     }
 }
 
-/// A list with an item for each of a call's buffers, which allocates only if they are many.
-pub(crate) type Few<T> = SmallVec<[T; 32]>;
+/// Tells which buffers need no hold: untracked ones on the lane's own stream.
+#[inline(always)]
+pub(crate) fn needs_no_hold(lane: &Lane) -> impl Fn(&Operand<'_>) -> bool {
+    let is_tracked = lane.stream.context().is_managing_stream_synchronization();
+    move |operand| !is_tracked && operand.stream().is_some_and(|own| lane.is_on(own))
+}
 
 /// Holds more buffers than a call has room for, while `work` launches on their addresses. The lane
 /// has been admitted.
-#[inline(always)]
-pub(crate) fn holding(
+pub(crate) fn holding<'b>(
     lane: &Lane,
     operation: &'static str,
-    operands: &mut [Operand<'_>],
+    operands: impl IntoIterator<Item = Operand<'b>>,
     work: impl FnOnce(&[Span]) -> Result<()>,
 ) -> Result<()> {
-    let mut spans = Few::new();
-    spans.reserve(operands.len());
-    // There may be thousands, and untracked ones on the lane's own stream need no hold.
-    if !lane.stream.context().is_managing_stream_synchronization() {
-        for operand in &*operands {
-            match &operand.memory {
-                Memory::Write(view) if lane.is_on(view.stream()) => spans.push(Span {
-                    address: ManuallyDrop::new(view.device_ptr(&lane.stream)).0,
-                    bytes: operand.bytes(),
-                }),
-                _ => break,
-            }
-        }
-    }
     let failed = |error| lane.shared.origin(operation).cuda(error);
-    let others = &mut operands[spans.len()..];
-    let (mut homes, mut holds) = (Vec::new(), Vec::new());
-    if !others.is_empty() {
-        homes.resize(others.len(), None);
-        for (operand, home) in others.iter_mut().zip(&mut homes) {
-            let (bytes, mut hold) = (operand.bytes(), None);
-            let address = Hold::acquire(operand, home, lane, &mut hold).map_err(failed)?;
-            spans.push(Span { address, bytes });
-            holds.extend(hold);
-        }
+    let mut operands = Vec::from_iter(operands.into_iter().map(|operand| (operand, None)));
+    let (mut spans, mut holds) = (Vec::with_capacity(operands.len()), Vec::new());
+    for (operand, home) in &mut operands {
+        let (bytes, mut hold) = (operand.bytes(), None);
+        let address = Hold::acquire(operand, home, lane, &mut hold).map_err(failed)?;
+        spans.push(Span { address, bytes });
+        holds.extend(hold);
     }
     let outcome = work(&spans);
     // After a failure too, since part of the work may be in the stream.
@@ -218,6 +201,7 @@ pub(crate) fn holding(
 }
 
 /// Where a buffer lies, without counting as a use of it.
+#[inline(always)]
 pub(crate) fn address_of(operand: &Operand<'_>) -> u64 {
     let (address, guard) = match (&operand.memory, operand.stream()) {
         (Memory::Read(view), Some(stream)) => view.device_ptr(stream),

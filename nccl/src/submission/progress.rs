@@ -199,7 +199,7 @@ impl Progress {
         *lock(&self.first_seen) = None;
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(
         &self,
         stream: StreamRef<'_>,

@@ -30,6 +30,7 @@ use crate::values::settings::Settings;
 
 /// Communicators that share NCCL's resources, and so one lock and one fate. Most are alone in it.
 #[derive(Debug)]
+#[repr(align(128))] // As `Shared`.
 pub(crate) struct Family {
     gate: TryLock<()>,
     /// Why they are dead. It is set before NCCL's abort flag, so a wait that ends because of an
@@ -85,6 +86,8 @@ pub(crate) struct Blueprint {
     pub borrowed: bool,
 }
 
+// Every call writes here, so it shares no cache line with the rank of another thread.
+#[repr(align(128))]
 pub(crate) struct Shared {
     pub library: &'static Library,
     pub rank: usize,
@@ -225,7 +228,6 @@ impl Shared {
     }
 
     /// Says why the communicator is dead, if it is.
-    #[inline(always)]
     pub(crate) fn alive(&self, operation: &'static str) -> Result<()> {
         match self.family.fate.get() {
             None => Ok(()),
@@ -236,7 +238,6 @@ impl Shared {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn unrevoked(&self, operation: &'static str) -> Result<()> {
         self.revoked.get().map_or(Ok(()), |&by| {
             Err(Error::Revoked {
@@ -259,6 +260,13 @@ impl Shared {
 
     /// Whether kernels may be launched. NCCL does not check for suspension.
     #[inline(always)]
+    pub(super) fn is_usable(&self) -> bool {
+        self.family.fate.get().is_none()
+            && self.revoked.get().is_none()
+            && !self.suspended.load(Ordering::Relaxed)
+    }
+
+    /// Says why not [`is_usable`](Self::is_usable).
     pub(crate) fn usable(&self, operation: &'static str) -> Result<()> {
         self.alive(operation)?;
         self.unrevoked(operation)?;
@@ -279,7 +287,6 @@ impl Shared {
     }
 
     /// Takes the lock, or gives up once the communicator is dead, since its holder may be stuck.
-    #[inline(always)]
     pub(crate) fn gate(&self, operation: &'static str) -> Result<Gate<'_>> {
         let mut backoff = Backoff::default();
         loop {
@@ -305,10 +312,15 @@ impl Shared {
         assert!(gate.guards(self));
         let handle = self.handle.load(Ordering::Relaxed);
         if handle.is_null() {
-            self.alive(operation)?;
-            return Err(self.origin(operation).invalid("the communicator is closed"));
+            return Err(self.why_ended(operation));
         }
         Ok(handle)
+    }
+
+    #[cold]
+    fn why_ended(&self, operation: &'static str) -> Error {
+        let closed = || self.origin(operation).invalid("the communicator is closed");
+        self.alive(operation).err().unwrap_or_else(closed)
     }
 
     /// A launch's arguments, but for the addresses of its buffers.

@@ -37,6 +37,7 @@ pub trait IntoInput<'a, T> {
 
 pub trait IntoOutput<'a, T> {
     fn into_output(self) -> Operand<'a>;
+    fn lend_output(&mut self) -> Operand<'_>;
 }
 
 /// A borrowed buffer of `len` elements.
@@ -108,6 +109,10 @@ impl<'a, T: Element> IntoOutput<'a, T> for CudaViewMut<'a, T> {
             data_type: T::DATA_TYPE,
         }
     }
+
+    fn lend_output(&mut self) -> Operand<'_> {
+        self.output()
+    }
 }
 
 impl<'a, T, B: Buffer<T> + ?Sized> IntoInput<'a, T> for &'a B {
@@ -118,6 +123,10 @@ impl<'a, T, B: Buffer<T> + ?Sized> IntoInput<'a, T> for &'a B {
 
 impl<'a, T, B: BufferMut<T> + ?Sized> IntoOutput<'a, T> for &'a mut B {
     fn into_output(self) -> Operand<'a> {
+        self.output()
+    }
+
+    fn lend_output(&mut self) -> Operand<'_> {
         self.output()
     }
 }

@@ -22,6 +22,12 @@ pub struct Origin {
     pub rank: Option<usize>,
 }
 
+/// `Err`, on a path that the compiler should keep out of the way of a successful call.
+#[cold]
+pub(crate) fn refuse<T>(error: Error) -> Result<T> {
+    Err(error)
+}
+
 impl Origin {
     pub(crate) const fn new(operation: &'static str) -> Self {
         Self {
@@ -37,6 +43,7 @@ impl Origin {
         }
     }
 
+    #[cold]
     pub(crate) fn invalid(self, problem: impl Into<String>) -> Error {
         Error::InvalidInput {
             origin: self,
@@ -44,6 +51,7 @@ impl Origin {
         }
     }
 
+    #[cold]
     pub(crate) fn cuda(self, error: DriverError) -> Error {
         let explanation = error
             .error_string()
@@ -57,6 +65,7 @@ impl Origin {
     }
 
     /// Checks that the value of `argument` names one of `size` ranks.
+    #[inline]
     pub(crate) fn rank_below(
         self,
         argument: &'static str,
@@ -66,7 +75,7 @@ impl Origin {
         if actual < size {
             return Ok(());
         }
-        Err(Error::RankOutOfRange {
+        refuse(Error::RankOutOfRange {
             origin: self,
             argument,
             actual,
