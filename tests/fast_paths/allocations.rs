@@ -43,6 +43,9 @@ pub fn register(suite: &mut Suite) {
                 comm.stream().alloc_zeros::<f32>(4)?,
                 comm.stream().alloc_zeros(4)?,
             );
+            let untracked = fixture::without_tracking(&comm)?;
+            let alloc = || untracked.stream().alloc_zeros::<f32>(4);
+            let mut few = [alloc()?, alloc()?];
             // Ranks that share a GPU can deadlock if one connects while a kernel waits for the other.
             together(rank, &comm, || {
                 comm.all_reduce_in_place(&mut x, ReduceOp::Sum)
@@ -56,6 +59,7 @@ pub fn register(suite: &mut Suite) {
                         (0..=burst).try_for_each(|_| {
                             comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
                             comm.all_reduce(&x, &mut y, ReduceOp::Max)?;
+                            untracked.all_reduce_fused(&mut few, ReduceOp::Sum)?;
                             comm.broadcast(&mut y, 0)
                         })
                     })

@@ -33,6 +33,14 @@ fn join(rank: &Rank, builder: CommBuilder, stream: Arc<CudaStream>) -> Result<Co
     Ok(comm)
 }
 
+/// A handle whose buffers cudarc does not track, which lets fused calls take a shorter way.
+pub fn without_tracking(comm: &Comm) -> Result<Comm> {
+    let context = CudaContext::new(comm.stream().context().ordinal())?;
+    // SAFETY: the context's buffers are only used on its one stream.
+    unsafe { context.disable_event_tracking() };
+    Ok(comm.on(&context.new_stream()?))
+}
+
 /// Runs `calls` to their end while no rank does anything else.
 pub fn together<T>(rank: &Rank, comm: &Comm, calls: impl FnOnce() -> nccl::Result<T>) -> Result<T> {
     rank.barrier();

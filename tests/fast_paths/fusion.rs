@@ -4,14 +4,14 @@ use std::fmt::Debug;
 use std::ops::Range;
 
 use half::bf16;
-use nccl::cudarc::driver::{CudaContext, CudaSlice};
-use nccl::{Comm, DataType, Element, Graph, PreMulSum, RawBuffer, ReduceOp};
+use nccl::cudarc::driver::CudaSlice;
+use nccl::{Comm, DataType, Element, Error, Graph, PreMulSum, RawBuffer, ReduceOp};
 use nccl_harness::{Rank, Result, Suite};
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 
-use crate::fixture::{self, assert_refused, download, together};
+use crate::fixture::{self, assert_refused, download, together, without_tracking};
 use crate::memory::KINDS;
 
 const GUARD: u8 = 99;
@@ -42,6 +42,9 @@ pub fn register(suite: &mut Suite) {
         .env("NCCL_EMULATOR_FAIL", "ncclBroadcast=3")
         .on("t2")
         .emulator_only();
+    suite
+        .case("fusion::a_dead_communicator_refuses", dead)
+        .on("p1");
     suite.case("fusion::can_be_recorded", recorded).on("p2,t2");
     suite
         .case("fusion::a_bucket_lends_its_tensors", bucket)
@@ -66,14 +69,6 @@ fn any_shape(rank: &mut Rank) -> Result {
         }
     }
     Ok(())
-}
-
-/// Buffers that cudarc does not track take a shorter way.
-fn without_tracking(comm: &Comm) -> Result<Comm> {
-    let context = CudaContext::new(comm.stream().context().ordinal())?;
-    // SAFETY: the context's buffers are only used on its one stream.
-    unsafe { context.disable_event_tracking() };
-    Ok(comm.on(&context.new_stream()?))
 }
 
 fn untracked(rank: &mut Rank) -> Result {
@@ -251,6 +246,18 @@ fn failed_launch(rank: &mut Rank) -> Result {
     rank.barrier();
     assert_refused(comm.synchronize(), "code 3");
     Ok(())
+}
+
+fn dead(rank: &mut Rank) -> Result {
+    let own = fixture::own_comm(rank, Comm::builder())?;
+    let comm = without_tracking(&own)?;
+    let mut buffers = filled(&comm, 1)?;
+    own.abort_handle().abort();
+    for count in [1, 2, 32] {
+        let outcome = comm.all_reduce_fused(&mut buffers[..count], PreMulSum(3));
+        assert!(matches!(outcome, Err(Error::Dead { .. })), "{outcome:?}");
+    }
+    assert_filled(&comm, &buffers, 1)
 }
 
 fn recorded(rank: &mut Rank) -> Result {

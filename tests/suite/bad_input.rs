@@ -469,6 +469,13 @@ fn a_buffer_or_stream_of_another_device(rig: &Rig) -> Result {
             Error::WrongDevice { .. }
         ));
     }
+    // Untracked buffers on the handle's own stream are not looked at one by one.
+    let untracked = CudaContext::new(spare)?.default_stream();
+    let mut fused = [untracked.alloc_zeros::<i32>(PART)?];
+    assert_fails(
+        comm.on(&untracked).all_reduce_fused(&mut fused, Sum),
+        &format!("`stream` is on GPU {spare}"),
+    );
     assert_eq!(elsewhere.clone_dtoh(&far)?, [UNTOUCHED; PART]);
     rig.assert_untouched(&near)?;
     rig.assert_usable(comm)

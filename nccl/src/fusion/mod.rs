@@ -28,7 +28,7 @@ use rounds::Fusion;
 /// A call's buffers, which are on the heap only if they are enough to pack.
 type List<B> = SmallVec<[B; plan::FEWEST_PACKED]>;
 
-/// Buffers that pass every check, need no hold, and are not all empty.
+/// Buffers that are fine if the lane is, need no hold, and are not all empty.
 struct Usual {
     total: usize,
     data_type: DataType,
@@ -76,7 +76,7 @@ impl Comm {
         self.fuse(bufs, Broadcasting(root))
     }
 
-    /// With nothing to pack, nothing pays for this crate's work. So the usual buffers then go
+    /// A call that packs nothing saves no time, so it must add next to none. Its usual buffers go
     /// straight into a group, and all else is kept out of line.
     #[inline(always)]
     #[track_caller]
@@ -104,7 +104,8 @@ impl Comm {
         };
         let compound = collective.is_compound() || list.len() > 1;
         let parts = outputs(&mut list).map(|buffer| (address_of(&buffer), buffer.len));
-        // SAFETY: each buffer is borrowed, and only ever used on the site's stream.
+        // SAFETY: `signature` succeeded, and the parts are the buffers that `list` borrows. cudarc
+        // frees them on the site's stream, and leaves their order to the user.
         let call = rules
             .call(
                 signature,
@@ -177,7 +178,8 @@ impl Comm {
             signature,
             location,
         };
-        let run = |spans: &[Span]| fusion.run(collective, spans);
+        // SAFETY: `list` borrows the buffers, and only the usual ones skip `holding`.
+        let run = |spans: &[Span]| unsafe { fusion.run(collective, spans) };
         if of_usual.is_none() {
             return holding(lane, C::NAME, outputs(list), run);
         }

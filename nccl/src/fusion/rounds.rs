@@ -24,8 +24,13 @@ pub(super) struct Fusion<'c> {
 }
 
 impl Fusion<'_> {
-    /// The buffers at `spans` are held.
-    pub(super) fn run<T>(&self, collective: impl Collective<T>, spans: &[Span]) -> Result<()> {
+    /// # Safety
+    /// The buffers at `spans` are borrowed, and held if they need it. The signature is `collective`'s.
+    pub(super) unsafe fn run<T>(
+        &self,
+        collective: impl Collective<T>,
+        spans: &[Span],
+    ) -> Result<()> {
         let lane = &self.comm.lane;
         let is_small = |span: &Span| plan::is_small(span.bytes);
         let count = spans.iter().filter(|span| is_small(span)).count();

@@ -18,7 +18,7 @@ use crate::ffi::graph::{Capture, Executable};
 use crate::ffi::nccl::Status;
 use crate::operations::Site;
 use crate::submission::launch::Entry;
-use crate::submission::ordering::holding;
+use crate::submission::ordering::{holding, needs_no_hold};
 use crate::submission::recording::Recording;
 use crate::submission::shared::Attachment;
 use crate::submission::{lock, submit_one};
@@ -150,7 +150,9 @@ impl<B: GraphBuffers> Graph<B> {
                 .map(|()| Status::Done)
                 .map_err(|error| at.caller.origin.cuda(error))
         })?;
-        holding(lane, REPLAY, buffers::outputs(&mut self.buffers), |_| {
+        let (outputs, needs_no_hold) = (buffers::outputs(&mut self.buffers), needs_no_hold(lane));
+        let held = outputs.into_iter().filter(|buffer| !needs_no_hold(buffer));
+        holding(lane, REPLAY, held, |_| {
             submit_one(&mut Entry::new(lane, &mut call, location))
         })
     }

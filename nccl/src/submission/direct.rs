@@ -122,7 +122,8 @@ impl<'l> Direct<'l> {
 
         shared.progress.enter_launch(sequence);
         let launched = if compound {
-            // SAFETY: operations are sealed, and `gate` and `holds` outlive the group.
+            // SAFETY: `enqueue` reaches only sealed traits. `gate`, and the buffers that the call
+            // borrows, outlive the group.
             unsafe {
                 in_group(
                     site.caller,

@@ -182,11 +182,11 @@ pub(crate) fn needs_no_hold(lane: &Lane) -> impl Fn(&Operand<'_>) -> bool {
 pub(crate) fn holding<'b>(
     lane: &Lane,
     operation: &'static str,
-    operands: impl IntoIterator<Item = Operand<'b>>,
+    operands: impl Iterator<Item = Operand<'b>>,
     work: impl FnOnce(&[Span]) -> Result<()>,
 ) -> Result<()> {
     let failed = |error| lane.shared.origin(operation).cuda(error);
-    let mut operands = Vec::from_iter(operands.into_iter().map(|operand| (operand, None)));
+    let mut operands = Vec::from_iter(operands.map(|operand| (operand, None)));
     let (mut spans, mut holds) = (Vec::with_capacity(operands.len()), Vec::new());
     for (operand, home) in &mut operands {
         let (bytes, mut hold) = (operand.bytes(), None);
