@@ -474,7 +474,7 @@ fn a_buffer_or_stream_of_another_device(rig: &Rig) -> Result {
     let mut fused = [untracked.alloc_zeros::<i32>(PART)?];
     assert_fails(
         comm.on(&untracked).all_reduce_fused(&mut fused, Sum),
-        &format!("`stream` is on GPU {spare}"),
+        format!("`stream` is on GPU {spare}"),
     );
     assert_eq!(elsewhere.clone_dtoh(&far)?, [UNTOUCHED; PART]);
     rig.assert_untouched(&near)?;
