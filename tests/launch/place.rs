@@ -1,5 +1,6 @@
 //! Somewhere for threads to meet, with made-up ids and no NCCL.
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -54,12 +55,13 @@ impl Place {
     }
 }
 
+/// Below the ports that Linux hands to connections, so that none of NCCL's takes it meanwhile.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
+    let random = RandomState::new();
+    (0..1000)
+        .map(|attempt| 10_000 + (random.hash_one(attempt) % 19_000) as u16)
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .expect("a free port")
 }
 
 pub fn free_address() -> String {

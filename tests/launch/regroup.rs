@@ -1,10 +1,11 @@
 //! Survivors meeting again.
 
+use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use nccl::Comm;
 use nccl::cudarc::driver::CudaContext;
 use nccl::launch::{FileRendezvous, LaunchError, TcpRendezvous};
+use nccl::{Comm, UniqueId};
 use nccl_harness::{Layout, Outcome, Rank, Result, SIGKILL, Suite, World};
 
 use crate::place::{AMPLE, free_address, launch_error};
@@ -50,6 +51,13 @@ pub fn register(suite: &mut Suite) {
             )
             .on("p2,p3");
     }
+    suite
+        .case(
+            "regroup::tcp::a_port_that_a_connection_holds_is_named",
+            a_port_that_a_connection_holds_is_named,
+        )
+        .on("p1")
+        .emulator_only();
 }
 
 /// A communicator of the whole world, and where its survivors meet.
@@ -211,4 +219,18 @@ fn a_successor_can_regroup_too(rank: &mut Rank, ranks: &Ranks) -> Result {
         count_ranks(&third)?;
     }
     Ok(())
+}
+
+fn a_port_that_a_connection_holds_is_named(rank: &mut Rank) -> Result {
+    let server = TcpListener::bind("127.0.0.1:0")?;
+    let connection = TcpStream::connect(server.local_addr()?)?;
+    let held = TcpRendezvous::new(&connection.local_addr()?.to_string())?;
+    let stream = CudaContext::new(rank.device())?.default_stream();
+    let comm =
+        Comm::builder()
+            .timeout(Duration::from_secs(2))
+            .init(stream, &UniqueId::new()?, 0, 1)?;
+    let message = launch_error(comm.regroup(&[0], &held)).to_string();
+    assert!(message.contains("the port is taken"), "{message}");
+    count_ranks(&comm.regroup(&[0], &TcpRendezvous::new(&free_address())?)?)
 }

@@ -25,6 +25,9 @@ pub(super) const SIGNATURE_BYTES: usize = 32;
 /// How long rank 0 tries for a port that something else holds.
 const PORT_PATIENCE: Duration = Duration::from_secs(2);
 
+const HELD_BY_A_CONNECTION: &str = "the port is taken, yet nothing listens there. Choose one below \
+                                    32768, since Linux hands higher ones to outgoing connections";
+
 /// Meets at a TCP port on rank 0's host, which is open only while the ranks meet.
 ///
 /// Given an IP address of its host, or `localhost`, rank 0 listens there alone. Given any other
@@ -82,13 +85,14 @@ impl TcpRendezvous {
         let pause = Pause::doubling();
         loop {
             party.check()?;
+            let mut is_taken = false;
             if must_host || regrouping {
                 match self.listen(deadline, must_host) {
                     Ok(listener) => return self.host(listener, &key, party),
                     Err(error) if must_host && error.kind() != io::ErrorKind::AddrInUse => {
                         return Err(self.cannot_listen(&error));
                     }
-                    Err(_) => {}
+                    Err(error) => is_taken = error.kind() == io::ErrorKind::AddrInUse,
                 }
             }
             // A rank 0 that finds the port taken visits too, to learn whether it has a twin.
@@ -106,6 +110,9 @@ impl TcpRendezvous {
                 }
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => {
                     last_failure.get_or_insert(error);
+                }
+                Err(error) if is_taken && error.kind() == io::ErrorKind::ConnectionRefused => {
+                    last_failure = Some(io::Error::other(HELD_BY_A_CONNECTION));
                 }
                 Err(error) => last_failure = Some(error),
             }
