@@ -33,7 +33,7 @@ fn join(rank: &Rank, builder: CommBuilder, stream: Arc<CudaStream>) -> Result<Co
     Ok(comm)
 }
 
-/// A handle whose buffers cudarc does not track, which lets fused calls take a shorter way.
+/// A handle whose buffers cudarc does not track.
 pub fn without_tracking(comm: &Comm) -> Result<Comm> {
     let context = CudaContext::new(comm.stream().context().ordinal())?;
     // SAFETY: the context's buffers are only used on its one stream.

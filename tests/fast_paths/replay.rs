@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use nccl::cudarc::driver::{CudaContext, CudaSlice, result};
+use nccl::cudarc::driver::{CudaSlice, result};
 use nccl::{Comm, Error, Graph, RecvFrom, ReduceOp, SendTo};
 use nccl_harness::{Rank, Result, Suite};
 
@@ -215,13 +215,9 @@ fn checking(rank: &mut Rank) -> Result {
 }
 
 fn own_capture(rank: &mut Rank) -> Result {
-    let comm = fixture::comm(rank)?;
-    let context = CudaContext::new(rank.device())?;
-    // SAFETY: this context's one buffer is used on one stream.
-    unsafe { context.disable_event_tracking() };
-    let stream = context.new_stream()?;
+    let comm = fixture::without_tracking(&*fixture::comm(rank)?)?;
+    let stream = comm.stream();
     let mut x = stream.clone_htod(&[1_u32; 4])?;
-    let comm = comm.on(&stream);
     rank.barrier();
 
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
