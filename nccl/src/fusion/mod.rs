@@ -18,7 +18,7 @@ use crate::submission::launch::MarkedBy;
 use crate::submission::ordering::{address_of, holding, needs_no_hold};
 use crate::values::buffer::{IntoOutput, Operand, Target};
 use crate::values::element::DataType;
-use crate::values::error::Result;
+use crate::values::error::{Result, unusual};
 use crate::values::reduction::Reduction;
 use crate::values::signature::Signature;
 use crate::{Comm, Group};
@@ -93,17 +93,19 @@ impl Comm {
         for buffer in bufs {
             list.push(buffer);
         }
-        let Some(usual) = self.survey(&mut list) else {
+        let Some(usual) = self.survey(&list) else {
+            unusual();
             return self.fuse_any(&mut list, collective, None);
         };
         let rules = self.lane.shared.rules().of(C::NAME);
         let signature = collective.signature(rules, usual.total, usual.data_type)?;
         let is_packed = usual.small >= plan::FEWEST_PACKED;
         let Some(direct) = (!is_packed).then(|| Direct::open(&self.lane)).flatten() else {
+            unusual();
             return self.fuse_any(&mut list, collective, Some(signature));
         };
-        let compound = collective.is_compound() || list.len() > 1;
-        let parts = outputs(&mut list).map(|buffer| (address_of(&buffer), buffer.len));
+        let (list, compound) = (&*list, collective.is_compound() || list.len() > 1);
+        let parts = || inspected(list).map(|buffer| (address_of(&buffer), buffer.len));
         // SAFETY: `signature` succeeded, and the parts are the buffers that `list` borrows. cudarc
         // frees them on the site's stream, and leaves their order to the user.
         let call = rules
@@ -112,7 +114,7 @@ impl Comm {
                 None,
                 None,
                 #[inline(always)]
-                |at: &Site| unsafe { collective.enqueue_each(at, parts) },
+                |at: &Site| unsafe { collective.enqueue_each(at, parts()) },
             )?
             .compound(compound);
         direct
@@ -122,18 +124,19 @@ impl Comm {
 
     /// Buffers on the lane's stream are cudarc's, so they share its GPU and one type.
     #[inline(always)]
-    fn survey<'a, T>(&self, list: &mut [impl Target<'a, T>]) -> Option<Usual> {
-        let data_type = outputs(list).next()?.data_type;
+    fn survey<'a, T>(&self, list: &[impl Target<'a, T>]) -> Option<Usual> {
+        let data_type = inspected(list).next()?.data_type;
         let (needs_no_hold, mut total, mut small) = (needs_no_hold(&self.lane), 0_usize, 0);
-        for buffer in outputs(list) {
+        for buffer in inspected(list) {
             if !needs_no_hold(&buffer) {
                 return None;
             }
             total = total.saturating_add(buffer.len);
             small += usize::from(plan::is_small(buffer.len.wrapping_mul(data_type.size())));
         }
-        let longest = isize::MAX as usize / data_type.size();
-        (1..=longest).contains(&total).then_some(Usual {
+        let rules = self.lane.shared.rules();
+        let total = rules.fits(total as u128, data_type).ok()?;
+        (total > 0).then_some(Usual {
             total,
             data_type,
             small,
@@ -151,14 +154,14 @@ impl Comm {
     ) -> Result<()> {
         let (lane, location) = (&self.lane, Location::caller());
         let (rules, capturing) = (lane.shared.rules().of(C::NAME), lane.admit(C::NAME)?);
-        let Some(Operand { data_type, .. }) = outputs(list).next() else {
+        let Some(Operand { data_type, .. }) = inspected(list).next() else {
             return collective.check(rules);
         };
         let signature = match of_usual {
             Some(signature) => signature,
             None => {
                 let mut total = 0;
-                for buffer in outputs(list) {
+                for buffer in inspected(list) {
                     rules.usable("bufs", &buffer, Some(data_type))?;
                     total += buffer.len as u128;
                 }
@@ -181,9 +184,14 @@ impl Comm {
         // SAFETY: `list` borrows the buffers, and only the usual ones skip `holding`.
         let run = |spans: &[Span]| unsafe { fusion.run(collective, spans) };
         if of_usual.is_none() {
-            return holding(lane, C::NAME, outputs(list), run);
+            return holding(
+                lane,
+                C::NAME,
+                list.iter_mut().map(IntoOutput::lend_output),
+                run,
+            );
         }
-        run(&Vec::from_iter(outputs(list).map(|buffer| Span {
+        run(&Vec::from_iter(inspected(list).map(|buffer| Span {
             address: address_of(&buffer),
             bytes: buffer.bytes(),
         })))
@@ -191,6 +199,6 @@ impl Comm {
 }
 
 #[inline(always)]
-fn outputs<'l, 'a, T>(list: &'l mut [impl Target<'a, T>]) -> impl Iterator<Item = Operand<'l>> {
-    list.iter_mut().map(IntoOutput::lend_output)
+fn inspected<'l, 'a, T>(list: &'l [impl Target<'a, T>]) -> impl Iterator<Item = Operand<'l>> {
+    list.iter().map(IntoOutput::inspect)
 }

@@ -11,8 +11,9 @@ use super::MemoryKind;
 use crate::Comm;
 use crate::ffi::cuda::{self, DriverResult, Event, StreamRef, beside_captures};
 use crate::ffi::nccl::{Caller, call};
+use crate::submission::gate::Gate;
 use crate::submission::regions::Bequest;
-use crate::submission::shared::{Gate, Shared};
+use crate::submission::shared::Shared;
 use crate::values::error::Result;
 
 const ALLOC: &str = "alloc";

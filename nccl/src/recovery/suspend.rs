@@ -79,7 +79,10 @@ impl Comm {
             if !shared.suspended.load(Ordering::Relaxed) {
                 return Err(caller.origin.invalid("the communicator is not suspended"));
             }
-            shared.history.push(Signature::named(RESUME), location);
+            shared
+                .desk()
+                .history()
+                .push(Signature::named(RESUME), location);
             // SAFETY: the gate keeps the handle alive and to ourselves.
             let outcome = unsafe { call!(caller, ?ncclCommResume(handle)) };
             shared.settle(gate, RESUME, outcome)?;

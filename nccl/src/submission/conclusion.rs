@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use nccl_sys::ncclResult_t;
 
+use super::gate::Gate;
 use super::helper::Backoff;
 use super::lane::Lane;
 use super::launch::{Locked, Track};
-use super::shared::{Gate, Shared};
+use super::shared::Shared;
 use crate::ffi::cuda::{self, DriverResult};
 use crate::ffi::nccl::Status;
 use crate::values::error::{Error, Result};

@@ -17,7 +17,7 @@ impl Shared {
     }
 
     pub(crate) fn timeout(&self, operation: &'static str) -> Error {
-        let records = self.history.records();
+        let records = self.desk().history().records();
         let sequence = self.progress.unfinished_call();
         let position = sequence.and_then(|sequence| {
             records

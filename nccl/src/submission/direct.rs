@@ -7,15 +7,15 @@
 use std::panic::Location;
 
 use super::conclusion::{await_alone, conclude_alone};
+use super::gate::{Desk, Gate};
 use super::lane::Lane;
 use super::launch::{Entry, MarkedBy, in_group};
 use super::ordering::Hold;
-use super::shared::Gate;
 use super::submit_one;
 use crate::ffi::cuda::{self, DriverResult};
 use crate::ffi::nccl::Status;
-use crate::operations::{Call, Enqueue, Site};
-use crate::values::error::Result;
+use crate::operations::{Call, Enqueue};
+use crate::values::error::{Result, unusual};
 
 /// Returns the call's sequence number.
 #[inline(always)]
@@ -63,9 +63,11 @@ fn submit_unusual<'a, E: Enqueue + 'a>(
     submit_one(&mut entry).map(|()| entry.sequence)
 }
 
-/// A lane that is admitted and locked, and on which a launch needs nothing special.
+/// A lane that is admitted and locked, and on which a launch needs nothing special. It holds the
+/// desk, so the launch must follow at once.
 pub(crate) struct Direct<'l> {
     lane: &'l Lane,
+    desk: Desk<'l>,
     gate: Gate<'l>,
 }
 
@@ -81,10 +83,16 @@ impl<'l> Direct<'l> {
             && cuda::ensure_bound(&shared.context).is_ok()
             && stream.is_capturing() == Ok(false);
         if !is_usual {
+            unusual();
             return None;
         }
-        let gate = shared.try_gate()?;
-        shared.is_usable().then_some(Self { lane, gate })
+        let mut desk = shared.desk();
+        let gate = desk.take_gate()?;
+        if !shared.is_usable() {
+            unusual();
+            return None;
+        }
+        Some(Self { lane, desk, gate })
     }
 
     /// The call is not empty, copies nothing, and is no message to this rank. Returns its sequence
@@ -92,11 +100,15 @@ impl<'l> Direct<'l> {
     #[inline(always)]
     pub(crate) fn launch(
         self,
-        call: Call<'_, impl FnOnce(&Site) -> Result<Status>>,
+        call: Call<'_, impl Enqueue>,
         location: &'static Location<'static>,
         marked_by: MarkedBy,
     ) -> Result<u64> {
-        let Self { lane, gate } = self;
+        let Self {
+            lane,
+            mut desk,
+            gate,
+        } = self;
         let shared = &lane.shared;
         let Call {
             signature,
@@ -106,7 +118,8 @@ impl<'l> Direct<'l> {
             enqueue,
             ..
         } = call;
-        let (name, sequence) = (signature.name, shared.history.push(signature, location));
+        let (name, sequence) = (signature.name, desk.history().push(signature, location));
+        drop(desk);
         let mut site = shared.site(&gate, name, signature.data_type, lane.visible())?;
         let (mut homes, mut holds) = ([None, None], [None, None]);
         let failed = |error| shared.origin(name).cuda(error);

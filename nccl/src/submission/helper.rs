@@ -4,8 +4,9 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::gate::Gate;
 use super::lock;
-use super::shared::{Gate, Shared};
+use super::shared::Shared;
 use crate::ffi::cuda;
 use crate::ffi::nccl::Status;
 use crate::values::error::{Error, Result};

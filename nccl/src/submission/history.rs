@@ -5,10 +5,8 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use serde_json::{Value, json};
-use try_lock::TryLock;
 
 use super::shared::Shared;
-use super::spin;
 use crate::values::error::{Error, Result};
 use crate::values::signature::Signature;
 
@@ -35,9 +33,7 @@ impl fmt::Display for Record {
     }
 }
 
-pub(crate) struct History(TryLock<Ring>);
-
-struct Ring {
+pub(crate) struct History {
     /// Call number `n` is at `n % CAPACITY`.
     slots: Box<[Option<Record>; CAPACITY]>,
     calls: u64,
@@ -47,34 +43,36 @@ struct Ring {
 impl Default for History {
     fn default() -> Self {
         let slots = vec![None; CAPACITY].try_into();
-        Self(TryLock::new(Ring {
+        Self {
             slots: slots.unwrap_or_else(|_| unreachable!("the length is the array's")),
             calls: 0,
             collectives: 0,
-        }))
+        }
     }
 }
 
 impl History {
     /// Returns the call's sequence number.
     #[inline(always)]
-    pub(crate) fn push(&self, signature: Signature, location: &'static Location<'static>) -> u64 {
-        let ring = &mut *spin::lock(&self.0);
-        ring.calls += 1;
-        ring.collectives += u64::from(signature.is_collective());
-        ring.slots[ring.calls as usize % CAPACITY] = Some(Record {
-            sequence: ring.calls,
-            collectives: ring.collectives,
+    pub(crate) fn push(
+        &mut self,
+        signature: Signature,
+        location: &'static Location<'static>,
+    ) -> u64 {
+        self.calls += 1;
+        self.collectives += u64::from(signature.is_collective());
+        self.slots[self.calls as usize % CAPACITY] = Some(Record {
+            sequence: self.calls,
+            collectives: self.collectives,
             signature,
             location,
         });
-        ring.calls
+        self.calls
     }
 
     /// The oldest comes first.
     pub(super) fn records(&self) -> Vec<Record> {
-        let ring = spin::lock(&self.0);
-        let (newer, older) = ring.slots.split_at(ring.calls as usize % CAPACITY + 1);
+        let (newer, older) = self.slots.split_at(self.calls as usize % CAPACITY + 1);
         older.iter().chain(newer).flatten().copied().collect()
     }
 }
@@ -89,12 +87,8 @@ impl Shared {
                 std::ptr::from_ref(self).addr()
             ),
         };
-        let calls: Vec<Value> = self
-            .history
-            .records()
-            .into_iter()
-            .map(Record::to_json)
-            .collect();
+        let records = self.desk().history().records();
+        let calls: Vec<Value> = records.into_iter().map(Record::to_json).collect();
         let document = json!({
             "format": "nccl-call-history",
             "version": 1,

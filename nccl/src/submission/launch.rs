@@ -10,9 +10,10 @@ use cudarc::driver::CudaStream;
 use nccl_sys::Version;
 
 use super::conclusion::Failure;
+use super::gate::Gate;
 use super::lane::Lane;
 use super::ordering::Hold;
-use super::shared::{Gate, Shared};
+use super::shared::Shared;
 use crate::ffi::cuda::{self, DriverResult, StreamCopy, StreamRef};
 use crate::ffi::nccl::{Caller, Status, call};
 use crate::operations::{AnyCall, Enqueue, Site};

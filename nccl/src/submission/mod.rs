@@ -5,6 +5,7 @@ mod conclusion;
 mod diagnosis;
 pub(crate) mod direct;
 pub(crate) mod exchange;
+pub(crate) mod gate;
 pub(crate) mod helper;
 mod history;
 pub(crate) mod lane;
@@ -17,7 +18,7 @@ pub(crate) mod regions;
 mod revocation;
 pub(crate) mod scratch;
 pub(crate) mod shared;
-mod spin;
+mod spinning;
 pub(crate) mod teardown;
 pub(crate) mod wait;
 mod waker;
@@ -65,7 +66,8 @@ pub(crate) fn submit(entries: &mut [Entry<'_, '_>]) -> Result<()> {
         entry.sequence = entry
             .lane
             .shared
-            .history
+            .desk()
+            .history()
             .push(entry.call.signature, entry.location);
     }
     if checked {
@@ -82,7 +84,7 @@ pub(crate) fn announce<'l>(
     location: &'static Location<'static>,
 ) -> Result<Step<'l>> {
     lane.admit_outside_capture(signature.name)?;
-    let sequence = lane.shared.history.push(signature, location);
+    let sequence = lane.shared.desk().history().push(signature, location);
     let step = Step {
         lane,
         name: signature.name,

@@ -6,16 +6,15 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaStream;
-use try_lock::TryLock;
+use spin::mutex::SpinMutex;
 
 use super::lane::Lane;
-use super::{lock, spin};
+use super::{lock, spinning};
 use crate::ffi::cuda::{DriverResult, Event, StreamRef, beside_captures};
 use crate::values::settings::Watchdog;
 
-/// Events are made and reclaimed this many at a time, so that a call costs one record and next to
-/// nothing else.
-const BATCH: usize = 64;
+/// Events are made and reclaimed this many at a time, since a query costs as much as several records.
+const BATCH: usize = 256;
 
 /// More than the driver lets a host run ahead, so that the queue never grows in a call.
 const CAPACITY: usize = 2048;
@@ -48,7 +47,7 @@ enum Obstacle {
 ///
 /// The counters can be read without the driver, which may itself be blocked.
 pub(crate) struct Progress {
-    markers: TryLock<Markers>,
+    markers: SpinMutex<Markers>,
     placed: AtomicU64,
     passed: AtomicU64,
     /// The last marker that stands for a call rather than for a wait.
@@ -73,7 +72,7 @@ impl Default for Progress {
             spare: Vec::with_capacity(CAPACITY),
         };
         Self {
-            markers: TryLock::new(markers),
+            markers: SpinMutex::new(markers),
             placed: AtomicU64::new(0),
             passed: AtomicU64::new(0),
             last_of_a_call: AtomicU64::new(0),
@@ -154,18 +153,18 @@ impl Progress {
         if self.has_passed(self.placed()) {
             return Ok(());
         }
-        self.reclaim(&mut spin::lock(&self.markers))
+        self.reclaim(&mut spinning::lock(&self.markers), None)
     }
 
     /// As [`refresh`](Self::refresh), but with one query while `marker` has not fired. Each query
     /// takes a lock of the driver's, which other threads need to launch.
     pub(super) fn poll(&self, marker: u64) -> DriverResult<()> {
-        let mut markers = spin::lock(&self.markers);
+        let mut markers = spinning::lock(&self.markers);
         let Some(index) = marker.checked_sub(self.passed.load(Ordering::Relaxed) + 1) else {
             return Ok(());
         };
         if beside_captures(|| markers.pending[index as usize].event.has_fired())? {
-            self.reclaim(&mut markers)?;
+            self.reclaim(&mut markers, Some(marker))?;
         }
         Ok(())
     }
@@ -185,7 +184,7 @@ impl Progress {
 
     /// Makes `stream` wait for the markers on other streams.
     pub(crate) fn precede(&self, stream: StreamRef<'_>) -> DriverResult<()> {
-        let (markers, mut covered) = (spin::lock(&self.markers), vec![stream.raw().addr()]);
+        let (markers, mut covered) = (spinning::lock(&self.markers), vec![stream.raw().addr()]);
         for marker in markers.pending.iter().rev() {
             if marker.stream.is_none_or(|own| !covered.contains(&own)) {
                 stream.wait(&marker.event)?;
@@ -206,7 +205,7 @@ impl Progress {
         keep: Option<Arc<CudaStream>>,
         sequence: u64,
     ) -> DriverResult<u64> {
-        let mut markers = spin::lock(&self.markers);
+        let mut markers = spinning::lock(&self.markers);
         if markers.spare.is_empty() {
             self.replenish(&mut markers)?;
         }
@@ -232,20 +231,28 @@ impl Progress {
 
     #[cold]
     fn replenish(&self, markers: &mut Markers) -> DriverResult<()> {
-        self.reclaim(markers)?;
+        self.reclaim(markers, None)?;
         while markers.spare.len() < BATCH {
             markers.spare.push(Event::new()?);
         }
         Ok(())
     }
 
-    fn reclaim(&self, Markers { pending, spare }: &mut Markers) -> DriverResult<()> {
+    /// `seen` is a marker that is known to have fired.
+    fn reclaim(
+        &self,
+        Markers { pending, spare }: &mut Markers,
+        seen: Option<u64>,
+    ) -> DriverResult<()> {
         beside_captures(|| {
             while let Some(front) = pending.front() {
                 let in_order =
                     |marker: &&Marker| marker.stream.is_some() && marker.stream == front.stream;
                 let run = pending.iter().take_while(in_order).count().max(1);
-                let fired = count_fired(run, |index| pending[index].event.has_fired())?;
+                let first = self.passed.load(Ordering::Relaxed) + 1;
+                let fired = count_fired(run, |index| {
+                    Ok(seen == Some(first + index as u64) || pending[index].event.has_fired()?)
+                })?;
                 spare.extend(pending.drain(..fired).map(|marker| marker.event));
                 let oldest = pending
                     .iter()

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use super::gate::Gate;
 use super::lock;
-use super::shared::{Gate, Shared};
+use super::shared::Shared;
 use crate::ffi::nccl::Status;
 
 /// Memory that was dropped when it could not be deregistered.

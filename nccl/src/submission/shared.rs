@@ -1,4 +1,4 @@
-//! A communicator's state, and the lock without which its handle cannot be reached.
+//! A communicator's state.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -10,16 +10,15 @@ use std::time::Duration;
 
 use cudarc::driver::CudaContext;
 use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
-use try_lock::{Locked, TryLock};
 
 use super::exchange::Staging;
-use super::helper::{Backoff, Latch};
-use super::history::History;
+use super::gate::{Gate, GuardedHistory, Locks};
+use super::helper::Latch;
 use super::notice::{Kind, NoticeBoard};
 use super::ordering::Fences;
 use super::progress::Progress;
 use super::regions::Regions;
-use super::{lock, spin, watchdog};
+use super::{lock, watchdog};
 use crate::ffi::cuda::StreamRef;
 use crate::ffi::nccl::{Caller, Status, call};
 use crate::operations::{Rules, Site};
@@ -32,7 +31,7 @@ use crate::values::settings::Settings;
 #[derive(Debug)]
 #[repr(align(128))] // As `Shared`.
 pub(crate) struct Family {
-    gate: TryLock<()>,
+    pub(super) locks: Locks,
     /// Why they are dead. It is set before NCCL's abort flag, so a wait that ends because of an
     /// abort always sees it.
     pub(super) fate: OnceLock<Arc<Error>>,
@@ -42,7 +41,7 @@ pub(crate) struct Family {
 impl Family {
     pub(crate) fn new(board: Option<NoticeBoard>) -> Arc<Self> {
         Arc::new(Self {
-            gate: TryLock::new(()),
+            locks: Locks::default(),
             fate: OnceLock::new(),
             board,
         })
@@ -98,7 +97,7 @@ pub(crate) struct Shared {
     #[expect(dead_code, reason = "NCCL keeps a pointer to it")]
     pub name: Option<Arc<CString>>,
     pub borrowed: bool,
-    pub history: History,
+    pub(super) history: GuardedHistory,
     pub progress: Progress,
     pub regions: Regions,
     pub attachments: Attachments,
@@ -162,7 +161,7 @@ impl Shared {
             family,
             name,
             borrowed,
-            history: History::default(),
+            history: GuardedHistory::default(),
             progress: Progress::default(),
             regions: Regions::default(),
             attachments: Attachments::default(),
@@ -268,42 +267,14 @@ impl Shared {
 
     /// Says why not [`is_usable`](Self::is_usable).
     pub(crate) fn usable(&self, operation: &'static str) -> Result<()> {
+        if self.is_usable() {
+            return Ok(());
+        }
         self.alive(operation)?;
         self.unrevoked(operation)?;
-        if self.suspended.load(Ordering::Relaxed) {
-            return Err(Error::Suspended {
-                origin: self.origin(operation),
-            });
-        }
-        Ok(())
-    }
-
-    #[inline]
-    pub(crate) fn try_gate(&self) -> Option<Gate<'_>> {
-        Some(Gate {
-            family: &self.family,
-            _guard: self.family.gate.try_lock()?,
+        Err(Error::Suspended {
+            origin: self.origin(operation),
         })
-    }
-
-    /// Takes the lock, or gives up once the communicator is dead, since its holder may be stuck.
-    pub(crate) fn gate(&self, operation: &'static str) -> Result<Gate<'_>> {
-        let mut backoff = Backoff::default();
-        loop {
-            self.alive(operation)?;
-            if let Some(gate) = self.try_gate() {
-                return Ok(gate);
-            }
-            backoff.pause();
-        }
-    }
-
-    /// Takes the lock however long that takes, which suits only a helper thread.
-    pub(crate) fn wait_for_gate(&self) -> Gate<'_> {
-        Gate {
-            family: &self.family,
-            _guard: spin::lock(&self.family.gate),
-        }
     }
 
     /// The handle, which is alive and no other thread's for as long as `gate` is held.
@@ -369,17 +340,4 @@ pub(crate) unsafe fn async_status(caller: Caller, handle: ncclComm_t) -> Result<
     // SAFETY: the caller vouches for the handle.
     unsafe { call!(caller, ncclCommGetAsyncError(handle, &mut state)) }?;
     caller.status("the work in the background", state)
-}
-
-/// Proof that no other thread is in a call on a family's communicators.
-pub(crate) struct Gate<'a> {
-    family: &'a Family,
-    _guard: Locked<'a, ()>,
-}
-
-impl Gate<'_> {
-    #[inline]
-    pub(crate) fn guards(&self, shared: &Shared) -> bool {
-        std::ptr::eq(self.family, Arc::as_ptr(&shared.family))
-    }
 }

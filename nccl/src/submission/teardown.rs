@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 
 use nccl_sys::ncclComm_t;
 
+use super::gate::Gate;
 use super::lane::Lane;
 use super::notice::Kind;
-use super::shared::{Gate, Shared};
+use super::shared::Shared;
 use super::wait::Completion;
 use super::{helper, lock, watchdog};
 use crate::ffi::cuda;

@@ -38,6 +38,8 @@ pub trait IntoInput<'a, T> {
 pub trait IntoOutput<'a, T> {
     fn into_output(self) -> Operand<'a>;
     fn lend_output(&mut self) -> Operand<'_>;
+    /// For its length, stream and address. It orders nothing as a write.
+    fn inspect(&self) -> Operand<'_>;
 }
 
 /// A borrowed buffer of `len` elements.
@@ -113,6 +115,10 @@ impl<'a, T: Element> IntoOutput<'a, T> for CudaViewMut<'a, T> {
     fn lend_output(&mut self) -> Operand<'_> {
         self.output()
     }
+
+    fn inspect(&self) -> Operand<'_> {
+        self.input()
+    }
 }
 
 impl<'a, T, B: Buffer<T> + ?Sized> IntoInput<'a, T> for &'a B {
@@ -128,6 +134,10 @@ impl<'a, T, B: BufferMut<T> + ?Sized> IntoOutput<'a, T> for &'a mut B {
 
     fn lend_output(&mut self) -> Operand<'_> {
         self.output()
+    }
+
+    fn inspect(&self) -> Operand<'_> {
+        self.input()
     }
 }
 

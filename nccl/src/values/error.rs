@@ -22,6 +22,11 @@ pub struct Origin {
     pub rank: Option<usize>,
 }
 
+/// Tells the compiler to keep the path that calls this out of the way of the usual one.
+#[cold]
+#[inline]
+pub(crate) fn unusual() {}
+
 /// `Err`, on a path that the compiler should keep out of the way of a successful call.
 #[cold]
 pub(crate) fn refuse<T>(error: Error) -> Result<T> {
