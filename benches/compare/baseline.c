@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { FLOAT32 = 7, SUM = 0, RELAXED_CAPTURE = 2, HISTORY = 2048 };
+enum { FLOAT32 = 7, SUM = 0, RELAXED_CAPTURE = 2, NOT_READY = 600, HISTORY = 2048, MARKERS = 256 };
 
 // As in the pack kernel.
 enum { TABLE_ROWS = 320, ALIGNMENT = 16, THREADS = 256, TILE = 16384 };
@@ -14,10 +14,16 @@ struct table {
     uint32_t end[TABLE_ROWS];
 };
 
+// A watchdog can name the stuck call only if each has an event of its own.
+struct markers {
+    void *events[MARKERS];
+    size_t used;
+};
+
 struct rank {
     void *comm, *stream, *pack_kernel;
-    // Null, or an event to record behind each call as a watchdog must.
-    void *marker;
+    // Null in the plain loop.
+    struct markers *markers;
     int (*all_reduce)(uint64_t, uint64_t, size_t, int, int, void *, void *);
     int (*broadcast)(uint64_t, uint64_t, size_t, int, int, void *, void *);
     int (*group_start)(void);
@@ -30,6 +36,7 @@ struct rank {
     int (*launch_kernel)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                          void *, void **, void **);
     int (*record_event)(void *, void *);
+    int (*query_event)(void *);
     int (*wait_event)(void *, void *, unsigned);
     int (*is_capturing)(void *, int *);
     int (*current_context)(void **);
@@ -54,16 +61,28 @@ static int enter(const struct rank *r, size_t count) {
     return 0;
 }
 
+// They fire in order, so one query tells that all are free. If they are not, reusing them anyway
+// spares C a wait that the crate does not make.
+static int mark(const struct rank *r) {
+    struct markers *m = r->markers;
+    if (m->used == MARKERS) {
+        int status = r->query_event(m->events[MARKERS - 1]);
+        if (status != 0 && status != NOT_READY) return status;
+        m->used = 0;
+    }
+    return r->record_event(m->events[m->used++], r->stream);
+}
+
 static int leave(const struct rank *r) {
-    int status = r->marker ? r->record_event(r->marker, r->stream) : 0;
+    int status = r->markers ? mark(r) : 0;
     atomic_flag_clear_explicit(&locked, memory_order_release);
     return status;
 }
 
-// The plain loop has no marker, and does nothing but call NCCL.
+// The plain loop does nothing but call NCCL.
 #define REPEAT(count, call) \
     do { \
-        if (r->marker) while (times--) TRY(enter(r, count) || (call) || leave(r)); \
+        if (r->markers) while (times--) TRY(enter(r, count) || (call) || leave(r)); \
         else while (times--) TRY(call); \
         return 0; \
     } while (0)

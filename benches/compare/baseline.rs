@@ -1,7 +1,8 @@
 //! Calling the C loops, on the communicator, stream and buffers that the Rust side uses.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 use std::rc::Rc;
 
 use cudarc::driver::{CudaEvent, CudaSlice, CudaView, DevicePtr, result, sys};
@@ -11,13 +12,21 @@ use crate::Result;
 
 type Pointer = *const c_void;
 
+const MARKERS: usize = 256;
+
+#[repr(C)]
+struct Markers {
+    events: [sys::CUevent; MARKERS],
+    used: Cell<usize>,
+}
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Rank {
     handles: [Pointer; 3],
-    marker: sys::CUevent,
+    markers: *const Markers,
     nccl: [Pointer; 4],
-    driver: [Pointer; 10],
+    driver: [Pointer; 11],
 }
 
 #[link(name = "baseline", kind = "static")]
@@ -95,14 +104,15 @@ impl Spans {
 pub struct Baseline<'c> {
     rank: Rank,
     comm: &'c Comm,
-    /// The marker, and a tracked buffer's two.
-    events: Rc<[CudaEvent; 3]>,
+    markers: Rc<Markers>,
+    /// The markers' events, and then a tracked buffer's two.
+    events: Rc<[CudaEvent]>,
 }
 
 impl<'c> Baseline<'c> {
     pub fn new(comm: &'c Comm) -> Result<Self> {
         const PTX: &str = concat!(include_str!("../../nccl/src/ffi/pack.ptx"), "\0");
-        const DRIVER: [&str; 10] = [
+        const DRIVER: [&str; 11] = [
             "cuStreamBeginCapture_v2",
             "cuStreamEndCapture",
             "cuGraphInstantiateWithFlags",
@@ -110,11 +120,12 @@ impl<'c> Baseline<'c> {
             "cuGraphLaunch",
             "cuLaunchKernel",
             "cuEventRecord",
+            "cuEventQuery",
             "cuStreamWaitEvent",
             "cuStreamIsCapturing",
             "cuCtxGetCurrent",
         ];
-        let (api, mut driver) = (nccl::sys::load()?.api(), [std::ptr::null(); 10]);
+        let (api, mut driver) = (nccl::sys::load()?.api(), [null(); 11]);
         comm.stream().context().bind_to_thread()?;
         // SAFETY: cudarc keeps the driver loaded, only addresses are read, and the PTX ends with a NUL.
         let kernel = unsafe {
@@ -138,14 +149,20 @@ impl<'c> Baseline<'c> {
                 api.ncclGroupStart as _,
                 api.ncclGroupEnd as _,
             ],
-            marker: null_mut(),
+            markers: null(),
             driver,
         };
-        let event = || comm.stream().context().new_event(None);
+        let events = (0..MARKERS + 2).map(|_| comm.stream().context().new_event(None));
+        let events = events.collect::<std::result::Result<Rc<[_]>, _>>()?;
+        let markers = Rc::new(Markers {
+            events: std::array::from_fn(|index| events[index].cu_event()),
+            used: Cell::new(0),
+        });
         Ok(Self {
             rank,
             comm,
-            events: Rc::new([event()?, event()?, event()?]),
+            markers,
+            events,
         })
     }
 
@@ -153,16 +170,17 @@ impl<'c> Baseline<'c> {
     pub fn watched(&self) -> Self {
         Self {
             rank: Rank {
-                marker: self.events[0].cu_event(),
+                markers: Rc::as_ptr(&self.markers),
                 ..self.rank
             },
             comm: self.comm,
+            markers: Rc::clone(&self.markers),
             events: Rc::clone(&self.events),
         }
     }
 
     pub fn enqueue_tracked(&self, buf: Span, times: usize) -> Result {
-        let (read, written) = (self.events[1].cu_event(), self.events[2].cu_event());
+        let [read, written] = [MARKERS, MARKERS + 1].map(|index| self.events[index].cu_event());
         // SAFETY: the span vouches for its memory, and this value keeps the events.
         checked(unsafe { c_tracked(&self.rank, buf.address, buf.count, read, written, times) })
     }
@@ -241,7 +259,9 @@ impl<'c> Baseline<'c> {
 
     fn wait(&self, status: c_int) -> Result {
         checked(status)?;
-        Ok(self.comm.stream().synchronize()?)
+        self.comm.stream().synchronize()?;
+        self.markers.used.set(0);
+        Ok(())
     }
 }
 

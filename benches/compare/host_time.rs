@@ -10,7 +10,9 @@ use crate::race::{Contest, HEADER, Target, race, resident_kib};
 use crate::{Result, untracked_stream};
 
 const ROUNDS: usize = 501;
-const CALLS: usize = 100;
+
+/// Enough that every round pays for reclaiming markers, which a median would otherwise hide.
+const CALLS: usize = 512;
 
 struct Caller {
     comm: Comm,
