@@ -15,11 +15,13 @@ const TIMES: usize = 40;
 /// So many buffers of so many bytes.
 type Mix = [(usize, usize)];
 
-const MIXES: [&Mix; 12] = [
+const MIXES: [&Mix; 14] = [
     &[(1, 16)],
     &[(8, 16 * KIB)],
     &[(23, 16 * KIB)],
     &[(24, 64 * KIB)],
+    &[(31, 16 * KIB)],
+    &[(32, 64 * KIB)],
     &[(200, 64 * KIB)],
     &[(200, 128 * KIB)],
     &[(200, 256 * KIB)],

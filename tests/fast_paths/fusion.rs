@@ -55,7 +55,7 @@ fn any_shape(rank: &mut Rank) -> Result {
     let comm = fixture::comm(rank)?;
     let len = prop_oneof![1 => Just(0_usize), 20 => 1..40_usize, 6 => 1..20_000_usize, 1 => Just(140_001)];
     let mut runner = TestRunner::deterministic();
-    for count in [0, 1, 23, 50, 400] {
+    for count in [0, 1, 31, 50, 400] {
         let shapes = prop::collection::vec((0..16_usize, len.clone()), count);
         let shapes = shapes
             .new_tree(&mut runner)
@@ -81,9 +81,9 @@ fn untracked(rank: &mut Rank) -> Result {
         [2, 0, 0],
         [0, 1, 0],
         [1, 1, 1],
-        [1, 23, 2],
-        [1, 24, 2],
-        [0, 0, 25],
+        [1, 31, 2],
+        [1, 32, 2],
+        [0, 0, 33],
     ] {
         let shapes: Vec<_> = [empty, small, large]
             .into_iter()

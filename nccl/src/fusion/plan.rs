@@ -7,8 +7,8 @@ use crate::ffi::packer::{ALIGNMENT, SCRATCH_BYTES};
 /// Above this, copying a buffer twice takes longer than NCCL takes over one more call in a group.
 const LARGEST_PACKED: usize = 64 << 10;
 
-/// Below this, launching the two kernels takes longer than the calls that they save.
-pub(super) const FEWEST_PACKED: usize = 24;
+/// Below this, launching the two kernels can take longer than the calls that they save.
+pub(super) const FEWEST_PACKED: usize = 32;
 
 /// Some buffers that share the scratch memory.
 #[derive(Debug, PartialEq, Eq)]
