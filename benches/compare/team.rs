@@ -14,7 +14,7 @@ use crate::{Result, untracked_stream};
 const FEWEST_ROUNDS: usize = 61;
 
 /// Quick work is the noisiest, and gets the more rounds that this allows.
-const SHORTEST_RACE: Duration = Duration::from_secs(1);
+const SHORTEST_RACE: Duration = Duration::from_secs(2);
 
 pub struct Member<'a> {
     pub comm: &'a Comm,
