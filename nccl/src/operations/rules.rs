@@ -3,7 +3,7 @@
 use cudarc::driver::CudaContext;
 use nccl_sys::Version;
 
-use super::Call;
+use super::{Call, Enqueue};
 use crate::ffi::nccl::Caller;
 use crate::values::buffer::{Memory, Operand};
 use crate::values::element::DataType;
@@ -139,7 +139,7 @@ impl Rules<'_> {
 
     /// Makes the checks that every buffer needs, and builds the call.
     #[inline(always)]
-    pub(crate) fn call<'a, E>(
+    pub(crate) fn call<'a, E: Enqueue>(
         &self,
         signature: Signature,
         input: Option<Operand<'a>>,
