@@ -175,6 +175,8 @@ inline float __shfl_xor_sync(unsigned, float value, unsigned distance) {
     return value;
 }
 
+inline void await_last_kernel() {}
+
 inline void store_16_bytes(char* to, const unsigned (&words)[4]) {
     struct alignas(16) Words {
         unsigned at[4];

@@ -47,10 +47,16 @@ inline std::shared_ptr<char> allocate(size_t bytes, bool is_pinned) {
 
 inline void name_inbox(unsigned, const char*, size_t) {}
 
+struct Call;
+
 template <typename Function, typename... Arguments>
 void launch(unsigned rank, Function kernel, unsigned blocks, unsigned threads, Arguments... arguments) {
-    kernel<<<blocks, threads, 0, streams[rank]>>>(arguments...);
-    require(cudaGetLastError());
+    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    // As in the library, only the all-reduce kernels start early.
+    const unsigned is_early = (std::is_same_v<Arguments, Call> || ...);
+    const cudaLaunchConfig_t config{blocks, threads, 0, streams[rank], &early, is_early};
+    require(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 inline bool finish(int seconds = 5) {

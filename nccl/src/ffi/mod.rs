@@ -4,6 +4,7 @@
 pub(crate) mod comm;
 pub(crate) mod cuda;
 pub(crate) mod device;
+mod early_launch;
 pub(crate) mod graph;
 pub(crate) mod local_kernels;
 pub(crate) mod mapping;

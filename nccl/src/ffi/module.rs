@@ -8,11 +8,16 @@ use cudarc::driver::{CudaContext, result, sys};
 use once_cell::sync::OnceCell;
 
 use super::cuda::{DriverResult, StreamRef, beside_captures, bind};
+use super::early_launch::{AWAIT_LAST_KERNEL, EarlyLaunch, without_wait};
 use crate::os::mutex::lock;
 
-/// A `CUfunction`, as a number that can cross threads. It is never unloaded.
 #[derive(Clone, Copy)]
-pub(super) struct Kernel(usize);
+pub(super) struct Kernel {
+    /// A `CUfunction`, as a number that can cross threads. It is never unloaded.
+    function: usize,
+    /// Only if the kernel itself waits for the one before it.
+    early: Option<EarlyLaunch>,
+}
 
 impl Kernel {
     /// # Safety
@@ -26,10 +31,18 @@ impl Kernel {
         parameters: &mut [*mut c_void],
         stream: StreamRef<'_>,
     ) -> DriverResult<()> {
-        let (grid, block) = ((columns as u32, rows as u32, 1), (threads as u32, 1, 1));
-        let function = self.0 as sys::CUfunction;
+        let (grid, block) = ([columns as u32, rows as u32, 1], [threads as u32, 1, 1]);
+        let function = self.function as sys::CUfunction;
         // SAFETY: the function is still loaded, and the caller vouches for the rest.
-        unsafe { result::launch_kernel(function, grid, block, 0, stream.raw(), parameters) }
+        unsafe {
+            match self.early {
+                Some(early) => early.launch(function, (grid, block), parameters, stream),
+                None => {
+                    let (grid, block) = (grid.into(), block.into());
+                    result::launch_kernel(function, grid, block, 0, stream.raw(), parameters)
+                }
+            }
+        }
     }
 }
 
@@ -40,7 +53,7 @@ pub(super) fn parameter<T>(value: &T) -> *mut c_void {
 
 /// Embedded PTX, and the names of its kernels.
 pub(super) struct Module<const N: usize> {
-    ptx: &'static CStr,
+    ptx: &'static str,
     names: [&'static CStr; N],
     /// For each GPU. The kernels last only as long as its context does.
     loaded: Mutex<BTreeMap<usize, Arc<Loaded<N>>>>,
@@ -51,9 +64,7 @@ type Loaded<const N: usize> = OnceCell<([Kernel; N], Arc<CudaContext>)>;
 impl<const N: usize> Module<N> {
     /// `ptx` ends with a NUL.
     pub(super) const fn new(ptx: &'static str, names: [&'static CStr; N]) -> Self {
-        let Ok(ptx) = CStr::from_bytes_with_nul(ptx.as_bytes()) else {
-            panic!("the PTX must end with its only NUL")
-        };
+        assert!(CStr::from_bytes_with_nul(ptx.as_bytes()).is_ok());
         let loaded = Mutex::new(BTreeMap::new());
         Self { ptx, names, loaded }
     }
@@ -63,12 +74,16 @@ impl<const N: usize> Module<N> {
         // The list is not locked during a load, which may be waiting for a rank on another GPU.
         let loaded = Arc::clone(lock(&self.loaded).entry(context.ordinal()).or_default());
         let load = || {
+            let early = EarlyLaunch::of(context.cu_device())?;
+            let early = early.filter(|_| self.ptx.contains(AWAIT_LAST_KERNEL));
+            let ptx = early.map_or_else(|| without_wait(self.ptx), |_| self.ptx.into());
             // SAFETY: the image is PTX that ends with a NUL.
-            let module = unsafe { result::module::load_data(self.ptx.as_ptr().cast()) }?;
-            let mut kernels = [Kernel(0); N];
+            let module = unsafe { result::module::load_data(ptx.as_ptr().cast()) }?;
+            let mut kernels = [Kernel { function: 0, early }; N];
             for (kernel, name) in kernels.iter_mut().zip(self.names) {
                 // SAFETY: the module is never unloaded.
-                kernel.0 = unsafe { result::module::get_function(module, name.into()) }? as usize;
+                kernel.function =
+                    unsafe { result::module::get_function(module, name.into()) }? as usize;
             }
             Ok((kernels, Arc::clone(context)))
         };

@@ -1,5 +1,5 @@
 // An all-reduce among 2 to 8 ranks that map each other's inboxes. `scripts/compile-kernels` makes
-// peer.ptx of this, for sm_80.
+// peer.ptx of this. Only `await_last_kernel` may need more than sm_80.
 //
 // One-shot: each rank sends all of its input to every other, and each adds it all up.
 // Two-shot: each rank sends a vector only to its owner, which adds it up and sends the sum to all.
@@ -282,7 +282,8 @@ __device__ void two_shot(const Call& call, Link& link, Inputs inputs) {
 
 template <typename T>
 __device__ void all_reduce(const Call& call) {
-    // First, so that the first vector and the epoch are on their way together.
+    await_last_kernel();
+    // Before the link, so that the first vector and the epoch are on their way together.
     const auto inputs = read_vectors<T>(call.out, call.input);
     Link link(call);
     call.is_two_shot ? two_shot<T>(call, link, inputs) : one_shot<T>(call, link, inputs);
@@ -299,5 +300,6 @@ PEER_KERNEL(Bf16, bf16)
 
 // Holds a stream up while the host fills it, so that the calls behind can be timed without the host.
 extern "C" __global__ void nccl_rs_delay(unsigned long long duration) {
+    await_last_kernel();
     for (const unsigned long long start = nanoseconds(); nanoseconds() - start < duration;) {}
 }

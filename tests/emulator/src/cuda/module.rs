@@ -97,3 +97,25 @@ pub extern "C" fn cuLaunchKernel(
         }))
     })
 }
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct LaunchConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    stream: Handle,
+}
+
+/// Attributes are ignored, so a kernel that may start early starts in its turn.
+pub extern "C" fn cuLaunchKernelEx(
+    config: Ptr<LaunchConfig>,
+    function: Handle,
+    parameters: Ptr<Ptr<u8>>,
+    extra: usize,
+) -> Status {
+    let config = config.get();
+    let ([a, b, c], [x, y, z]) = (config.grid, config.block);
+    let (bytes, stream) = (config.shared_bytes, config.stream);
+    cuLaunchKernel(function, a, b, c, x, y, z, bytes, stream, parameters, extra)
+}
