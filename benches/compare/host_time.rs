@@ -2,8 +2,10 @@
 //! so only the overhead is timed.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
+use cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
+use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, CudaStream, result};
 use nccl::{Comm, CommBuilder, ReduceOp, UniqueId};
 
 use crate::baseline::{Baseline, Span};
@@ -114,28 +116,57 @@ pub fn run() -> Result {
         );
     }
 
+    let mut other = Caller::new(&untracked)?;
     let folder = tempfile::tempdir()?;
     let mut profiled = Caller::with(Comm::builder().profile(folder.path()), &untracked)?;
-    // The pause lets the profile's thread keep up, so that no call goes untimed.
-    let rest = || wait().map(|()| std::thread::sleep(std::time::Duration::from_millis(2)));
-    let [profiled, plain] = measure(
+    // The pause lets the profile's thread keep up, so that no call goes untimed. It spins, since a
+    // core that has slept is slower than in the other rows.
+    let rest = || {
+        wait()?;
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_millis(2) {}
+        Ok(())
+    };
+    let timed = || untracked.context().new_event(Some(CU_EVENT_DEFAULT));
+    let events = (0..2 * CALLS).map(|_| timed());
+    let events = events.collect::<std::result::Result<Vec<_>, _>>()?;
+    let raw = Vec::from_iter(events.iter().map(CudaEvent::cu_event));
+    let [profiled, plain, bare] = measure(
         |rounds| rounds < ROUNDS,
         CALLS,
         rest,
-        [&mut || profiled.call(CALLS), &mut || ours.call(CALLS)],
+        [
+            &mut || profiled.call(CALLS),
+            &mut || ours.call(CALLS),
+            &mut || {
+                for pair in raw.chunks(2) {
+                    // SAFETY: the events and the stream are alive, and of the current context.
+                    let record =
+                        |event| unsafe { result::event::record(event, untracked.cu_stream()) };
+                    record(pair[0])?;
+                    other.call(1)?;
+                    record(pair[1])?;
+                }
+                Ok(())
+            },
+        ],
     )?;
-    let row = Row {
-        work: "with a profile",
-        ours: &profiled,
-        against: "without",
-        theirs: &plain,
-        metric: Metric::Difference,
-        in_c: None,
-    };
-    println!("{row}");
+    for (work, ours) in [
+        ("with a profile", &profiled),
+        ("between two timed events", &bare),
+    ] {
+        let row = Row {
+            work,
+            ours,
+            against: "without",
+            theirs: &plain,
+            metric: Metric::Difference,
+            in_c: None,
+        };
+        println!("{row}");
+    }
 
     const TENTH: usize = 100_000;
-    let mut other = Caller::new(&untracked)?;
     ours.call(TENTH)?;
     other.call(TENTH)?;
     let before = resident_kib()?;

@@ -22,12 +22,23 @@ const CAPACITY: usize = 4096;
 
 const INTERVAL: Duration = Duration::from_millis(5);
 
+/// Writing to memory that the thread has read holds a launch up, so launches do it in batches.
+const BATCH: usize = 64;
+
 #[derive(Default)]
 struct Lists {
     spare: Vec<[Event; 2]>,
+    /// These come after `pending`.
+    recent: Vec<Timed>,
     pending: VecDeque<Timed>,
     barriers: u64,
     untimed: u32,
+}
+
+impl Lists {
+    fn hand_over(&mut self) {
+        self.pending.extend(self.recent.drain(..));
+    }
 }
 
 pub(crate) struct Profile {
@@ -54,6 +65,7 @@ impl Profile {
         let profile = Arc::new(Self {
             lists: Mutex::new(Lists {
                 spare: pairs.collect::<DriverResult<_>>()?,
+                recent: Vec::with_capacity(BATCH),
                 pending: VecDeque::with_capacity(CAPACITY),
                 ..Lists::default()
             }),
@@ -87,7 +99,10 @@ impl Profile {
         let Some(begun) = begun else {
             return lists.untimed = lists.untimed.saturating_add(1);
         };
-        lists.pending.push_back(Timed {
+        if lists.recent.len() == BATCH {
+            lists.hand_over();
+        }
+        lists.recent.push(Timed {
             barrier: if calls.barriers > 0 {
                 lists.barriers
             } else {
@@ -112,6 +127,7 @@ impl Profile {
 
     fn drain(&self, writer: &mut Writer) -> io::Result<()> {
         cuda::bind(&self.context).map_err(io::Error::other)?;
+        lock(&self.lists).hand_over();
         let next = || lock(&self.lists).pending.pop_front();
         for mut launch in std::iter::from_fn(next).take(CAPACITY) {
             // A query would hold the driver's lock ten times as long, and so hold up the launches.
