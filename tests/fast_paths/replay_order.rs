@@ -27,6 +27,14 @@ pub fn register(suite: &mut Suite) {
     for (name, body) in cases {
         (suite.case(format!("replay::{name}"), with_fixture(body))).on("p2,t2");
     }
+    for (kind, blocks) in [("blocking", true), ("nonblocking", false)] {
+        let name = format!("replay::{kind}_calls_follow_the_last_graph");
+        let body =
+            move |fixture: &Fixture| after_the_last_graph(fixture, builder().blocking(blocks));
+        (suite.case(name, with_fixture(body)))
+            .env("NCCL_HOSTID", "rank-{rank}")
+            .on("p2");
+    }
     let by_variable = |fixture: &Fixture| is_ordered(fixture, builder());
     (suite.case(
         "replay::is_ordered_under_the_variable",
@@ -55,6 +63,22 @@ fn unrecorded(fixture: &Fixture) -> Result {
     fixture.assert_holds(&free, &fixture.sums(4))?;
     fixture.assert_holds(graph.buffers(), &fixture.sums(4))?;
     fixture.close(other)
+}
+
+/// NCCL notices within ten launches that the graph has gone.
+fn after_the_last_graph(fixture: &Fixture, options: CommBuilder) -> Result {
+    let comm = fixture.join(options)?;
+    let mut x = fixture.terms(4)?;
+    let mut graph = graph_on_both(fixture, &comm, &comm)?;
+    fixture.together(&comm, || {
+        graph.replay()?;
+        drop(graph.into_buffers());
+        comm.all_reduce_in_place(&mut x, Sum)?;
+        (0..30).try_for_each(|call| comm.broadcast(&mut x, call % comm.size()))
+    })?;
+    fixture.assert_holds(&x, &fixture.sums(4))?;
+    fixture.assert_usable(&comm)?;
+    fixture.close(comm)
 }
 
 /// Sums ones on `comm`, and then on `other`.

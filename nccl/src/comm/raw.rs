@@ -15,6 +15,7 @@ use super::pending::PendingComm;
 use crate::ffi::comm::CommRef;
 use crate::ffi::cuda::StreamRef;
 use crate::state::target::StreamTarget;
+use crate::supervise::abort::release_graphs;
 use crate::supervise::locking::lock_handle;
 use crate::supervise::wait::Wait;
 use crate::types::error::{Origin, Result};
@@ -101,6 +102,7 @@ impl Comm {
         state.require_alive(INTO_RAW)?;
         let handle = state.handle(&guard, INTO_RAW)?.raw();
         state.take_handle(&mut guard, INTO_RAW);
+        release_graphs(&state);
         // NCCL goes on pointing to the name, and to any memory that is still registered.
         std::mem::forget(Arc::clone(&state));
         Ok(handle)

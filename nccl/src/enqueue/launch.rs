@@ -11,7 +11,7 @@ use super::check::check;
 use super::entry::{Entry, Heap, List, Stack, Storage, StreamBatch};
 use super::profiling::Timers;
 use super::staging::stage;
-use super::{inbox_order, replays};
+use super::{inbox_order, kept_graph, replays};
 use crate::ffi::cuda::{self, DriverResult, Span, StreamRef};
 use crate::ffi::nccl::{Status, call};
 use crate::operations::call::Staging;
@@ -152,6 +152,10 @@ impl<'e> Launch<'_, 'e> {
     where
         'e: 'g,
     {
+        if guard.is_capturing() {
+            let (batches, locks) = (self.batches, &mut *self.locks);
+            Launch { batches, locks }.keep_graphs()?;
+        }
         for batch in self.batches.iter().filter(replays::is_ours_to_order) {
             let lock = self.lock_of(batch.state());
             replays::follow_last(batch, &self.locks[lock]).map_err(Failure::Refused)?;
@@ -216,6 +220,22 @@ impl<'e> Launch<'_, 'e> {
     fn lock_of(&self, state: &CommState) -> usize {
         let index = self.locks.iter().position(|lock| lock.guards(state));
         index.expect("every communicator is locked")
+    }
+
+    #[cold]
+    fn keep_graphs(self) -> Result<(), Failure> {
+        for batch in self.batches {
+            let (state, lock) = (batch.state(), &self.locks[self.lock_of(batch.state())]);
+            if kept_graph::is_needed(state) {
+                (state.handle(lock, batch.name))
+                    .and_then(|handle| kept_graph::record(state, handle))
+                    .map_err(|error| match error {
+                        Error::Nccl { .. } => Failure::Fatal(error.into()),
+                        _ => Failure::Refused(error.into()),
+                    })?;
+            }
+        }
+        Ok(())
     }
 
     fn async_status(&self, batch: &StreamBatch<'_>) -> Result<Status> {

@@ -84,6 +84,8 @@ pub(crate) struct CommState {
     /// Held throughout a collective of several steps, so take it with the deadline.
     pub host_scratch: Mutex<HostScratch>,
     graphs: Mutex<Vec<Weak<GraphSlot>>>,
+    /// One of those, which no user holds. `enqueue::kept_graph` says why.
+    pub kept_graph: OnceCell<Arc<GraphSlot>>,
     timeout: Mutex<Option<Duration>>,
     /// Orders one stream after another, while the handle is locked.
     pub fence: Event,
@@ -170,6 +172,7 @@ impl CommState {
             regions: Regions::default(),
             host_scratch: Mutex::new(host_scratch),
             graphs: Mutex::default(),
+            kept_graph: OnceCell::new(),
             timeout: Mutex::new(params.settings.timeout),
             private_stream: OnceCell::new(),
             handle: AtomicPtr::new(handle.raw()),

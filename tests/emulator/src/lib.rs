@@ -14,6 +14,7 @@
 //! - releasing registered memory, or destroying a communicator that has registrations;
 //! - communicating on a suspended or finalized communicator, or on another device's stream;
 //! - before NCCL 2.23, receiving into pool memory that a sender in this process cannot reach;
+//! - between hosts, a launch after a communicator's last graph was destroyed, where NCCL can hang;
 //! - a mix of plain, registered and window memory that the emulated version gets wrong: see below;
 //! - a call of NCCL in a forked child, in which the driver's calls fail;
 //! - an abort or destroy that is in progress when the exit handlers run, or starts afterwards.

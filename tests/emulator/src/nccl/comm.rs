@@ -56,6 +56,7 @@ pub struct State {
     pub clock: Clock,
     /// Kernels that a live graph holds.
     pub captured: usize,
+    pub was_captured: bool,
     /// The connections made so far, as (peer, tag).
     pub connected: BTreeSet<(usize, u64)>,
     /// How many operations of each kind have run with each peer.

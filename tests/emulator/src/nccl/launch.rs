@@ -34,6 +34,18 @@ fn check_messages_to_self(rank: usize, batch: &Batch) {
     }
 }
 
+/// While a communicator has graphs, a launch's network transfers may reach the proxy through a
+/// stream. Some launches after its last graph has gone, they go directly, and can overtake those.
+fn check_proxy_order(comm: &Comm) {
+    let overtakes = matches!(SETTINGS.version, 21300..22400 | 22700..);
+    let host = comm.members()[comm.rank()].host();
+    let uses_network = comm.members().iter().any(|member| member.host() != host);
+    let state = comm.state();
+    if overtakes && uses_network && state.was_captured && state.captured == 0 {
+        violation!("a launch between hosts follows the end of its communicator's last graph");
+    }
+}
+
 pub fn connect_and_launch(batches: Vec<(Arc<Comm>, Batch)>) -> Result {
     for (comm, batch) in &batches {
         let own: isize = batch
@@ -109,7 +121,12 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
         hardware::check_copy_stream(first)?;
     }
     PEERS_MAY_WAIT.set(false);
-    comm.state().captured += usize::from(capture.is_some());
+    match capture {
+        Some(_) => {
+            comm.update(|state| (state.captured, state.was_captured) = (state.captured + 1, true))
+        }
+        None => check_proxy_order(&comm),
+    }
     let uses: Uses = operations.iter().flat_map(Operation::uses).collect();
     let place = |operation| Placement::of(&comm, operation, capture.is_some());
     let kernel = Arc::new(Kernel {
