@@ -7,48 +7,57 @@
 #![allow(unsafe_code)]
 
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use nccl_sys::{Version, ncclDataType_t};
 
+use super::entry::StreamBatch;
 use crate::ffi::comm::CommRef;
-use crate::ffi::cuda::{self, PrivateStream, StreamRef, beside_captures};
+use crate::ffi::cuda::{self, PrivateStream, StreamRef};
 use crate::ffi::graph::Capture;
 use crate::ffi::nccl::{Status, call, int};
 use crate::os::backoff::Backoff;
 use crate::state::comm_state::CommState;
 use crate::types::error::Result;
 
-pub(super) fn is_needed(state: &CommState) -> bool {
-    // The versions between these two ranges keep the order themselves.
+/// Whether NCCL may know of a graph when `batch` is launched.
+#[inline(always)]
+pub(super) fn may_have_graphs(batch: &StreamBatch<'_>) -> bool {
+    batch.is_capturing || (batch.state().params.resources.was_captured).load(Ordering::Relaxed)
+}
+
+/// Records the graph, if it is needed. `handle` is `state`'s, and its lock keeps an abort from
+/// missing the graph.
+pub(super) fn ensure(state: &CommState, handle: CommRef<'_>) -> Result<()> {
+    (state.params.resources.was_captured).store(true, Ordering::Relaxed);
+    if state.kept_graph.get().is_none() && is_needed(state) {
+        record(state, handle)?;
+    }
+    Ok(())
+}
+
+fn is_needed(state: &CommState) -> bool {
+    // The versions between the ranges keep the order themselves. Older ones do not, but beside a
+    // graph they never free what a launch within a host allocates.
     let version = state.library.version();
-    let overtakes = (Version::new(2, 13, 0)..Version::new(2, 24, 0)).contains(&version)
+    let overtakes = (Version::new(2, 19, 4)..Version::new(2, 24, 0)).contains(&version)
         || version >= Version::new(2, 27, 0);
     // In that mode, each launch waits for one of every other rank in the process.
     let launches_together =
         || std::env::var("NCCL_LAUNCH_MODE").is_ok_and(|mode| mode.eq_ignore_ascii_case("GROUP"));
     // The graph would block the destroy of a borrowed communicator's owner.
-    state.kept_graph.get().is_none()
-        && state.size > 1
-        && overtakes
-        && !state.params.is_borrowed
-        && !launches_together()
+    state.size > 1 && overtakes && !state.params.is_borrowed && !launches_together()
 }
 
-/// `handle` is `state`'s. Its lock keeps an abort from missing the graph.
 #[cold]
-pub(super) fn record(state: &CommState, handle: CommRef<'_>) -> Result<()> {
+fn record(state: &CommState, handle: CommRef<'_>) -> Result<()> {
     let failed = |error| handle.caller.origin.cuda(error);
     cuda::bind(&state.context).map_err(failed)?;
-    let record = || {
-        let stream = PrivateStream::new()?;
-        let capture = Capture::begin(stream.get())?;
-        match send_to_self(state, handle, stream.get()) {
-            Ok(()) => capture.finish().map(Ok),
-            Err(error) => Ok(Err(error)),
-        }
-    };
-    let graph = beside_captures(record).map_err(failed)??;
+    let stream = PrivateStream::new().map_err(failed)?;
+    let capture = Capture::begin(stream.get()).map_err(failed)?;
+    send_to_self(state, handle, stream.get())?;
+    let graph = capture.finish().map_err(failed)?;
     state.add_graph((state.kept_graph).get_or_init(|| Arc::new(Mutex::new(Some(graph)))));
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::entry::{Entry, Heap, List, Stack, Storage, StreamBatch};
 use super::profiling::Timers;
 use super::staging::stage;
 use super::{inbox_order, kept_graph, replays};
-use crate::ffi::cuda::{self, DriverResult, Span, StreamRef};
+use crate::ffi::cuda::{self, DriverResult, RelaxedCaptureMode, Span, StreamRef};
 use crate::ffi::nccl::{Status, call};
 use crate::operations::call::Staging;
 use crate::operations::launch_args::LaunchArgs;
@@ -152,9 +152,10 @@ impl<'e> Launch<'_, 'e> {
     where
         'e: 'g,
     {
-        if guard.is_capturing() {
+        let mut _relaxed = None;
+        if self.batches.iter().any(kept_graph::may_have_graphs) {
             let (batches, locks) = (self.batches, &mut *self.locks);
-            Launch { batches, locks }.keep_graphs()?;
+            _relaxed = Some(Launch { batches, locks }.keep_graphs()?);
         }
         for batch in self.batches.iter().filter(replays::is_ours_to_order) {
             let lock = self.lock_of(batch.state());
@@ -222,20 +223,26 @@ impl<'e> Launch<'_, 'e> {
         index.expect("every communicator is locked")
     }
 
+    /// Beside a graph, NCCL queries an event in each launch, which would spoil another thread's capture.
     #[cold]
-    fn keep_graphs(self) -> Result<(), Failure> {
-        for batch in self.batches {
+    fn keep_graphs(self) -> Result<RelaxedCaptureMode, Failure> {
+        let origin = self.batches[0].state().origin(self.batches[0].name);
+        let relaxed = RelaxedCaptureMode::new()
+            .map_err(|error| Failure::Refused(origin.cuda(error).into()))?;
+        for batch in self
+            .batches
+            .iter()
+            .filter(|batch| kept_graph::may_have_graphs(batch))
+        {
             let (state, lock) = (batch.state(), &self.locks[self.lock_of(batch.state())]);
-            if kept_graph::is_needed(state) {
-                (state.handle(lock, batch.name))
-                    .and_then(|handle| kept_graph::record(state, handle))
-                    .map_err(|error| match error {
-                        Error::Nccl { .. } => Failure::Fatal(error.into()),
-                        _ => Failure::Refused(error.into()),
-                    })?;
-            }
+            (state.handle(lock, batch.name))
+                .and_then(|handle| kept_graph::ensure(state, handle))
+                .map_err(|error| match error {
+                    Error::Nccl { .. } => Failure::Fatal(error.into()),
+                    _ => Failure::Refused(error.into()),
+                })?;
         }
-        Ok(())
+        Ok(relaxed)
     }
 
     fn async_status(&self, batch: &StreamBatch<'_>) -> Result<Status> {

@@ -83,13 +83,33 @@ pub(crate) fn bind(context: &CudaContext) -> DriverResult<()> {
 
 /// Runs `work` such that its driver calls cannot invalidate a graph capture on any thread.
 pub(crate) fn beside_captures<T>(work: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
-    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: `mode` is a valid mode to read and write.
-    let mut swap = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result();
-    swap()?;
-    let outcome = work();
-    swap()?;
-    outcome
+    let _relaxed = RelaxedCaptureMode::new()?;
+    work()
+}
+
+/// While it exists, this thread is as in [`beside_captures`].
+pub(crate) struct RelaxedCaptureMode {
+    before: CUstreamCaptureMode,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl RelaxedCaptureMode {
+    pub(crate) fn new() -> DriverResult<Self> {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: `mode` is a valid mode to read and write.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result()?;
+        Ok(Self {
+            before: mode,
+            on_this_thread: PhantomData,
+        })
+    }
+}
+
+impl Drop for RelaxedCaptureMode {
+    fn drop(&mut self) {
+        // SAFETY: that is a valid mode to read and write.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.before) };
+    }
 }
 
 /// A range of device memory.

@@ -6,7 +6,7 @@ use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{DriverError, result};
 use once_cell::sync::OnceCell;
 
-use super::cuda::{DriverResult, EventRef, StreamRef, load_driver};
+use super::cuda::{DriverResult, EventRef, StreamRef, beside_captures, load_driver};
 
 /// A capture in progress. Dropping it throws away what was captured.
 pub(crate) struct Capture<'a>(StreamRef<'a>);
@@ -63,7 +63,7 @@ impl Executable {
 impl Drop for Executable {
     fn drop(&mut self) {
         // SAFETY: this value owns the graph, and the driver lets its launches finish.
-        let _ = unsafe { result::graph::exec_destroy(self.0) };
+        let _ = beside_captures(|| unsafe { result::graph::exec_destroy(self.0) });
     }
 }
 

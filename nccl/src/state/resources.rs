@@ -19,6 +19,8 @@ pub(crate) struct SharedResources {
     pub peer_aborts: Option<PeerAbortFile>,
     /// For some member, NCCL may leave it to its caller to order replays with other launches.
     pub orders_replays: AtomicBool,
+    /// A member was captured. NCCL counts the graphs of all as one.
+    pub was_captured: AtomicBool,
     members: Mutex<Vec<Arc<HealthCell>>>,
 }
 
@@ -38,6 +40,7 @@ impl SharedResources {
             handle_lock: Mutex::new(HandleLock(None)),
             peer_aborts,
             orders_replays: AtomicBool::new(false),
+            was_captured: AtomicBool::new(false),
             members: Mutex::default(),
         })
     }

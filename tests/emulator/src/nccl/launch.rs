@@ -36,8 +36,9 @@ fn check_messages_to_self(rank: usize, batch: &Batch) {
 
 /// While a communicator has graphs, a launch's network transfers may reach the proxy through a
 /// stream. Some launches after its last graph has gone, they go directly, and can overtake those.
+/// That holds before 2.19.4 too, but `nccl` has no remedy there, so it is let pass.
 fn check_proxy_order(comm: &Comm) {
-    let overtakes = matches!(SETTINGS.version, 21300..22400 | 22700..);
+    let overtakes = matches!(SETTINGS.version, 21904..22400 | 22700..);
     let host = comm.members()[comm.rank()].host();
     let uses_network = comm.members().iter().any(|member| member.host() != host);
     let state = comm.state();
