@@ -3,7 +3,7 @@
 use crate::Version;
 
 /// The first release with the fault, the first without it, and when it shows.
-const DATA_FAULTS: [(Version, Version, &str); 4] = [
+const DATA_FAULTS: [(Version, Version, &str); 5] = [
     (
         Version::OLDEST_SUPPORTED,
         Version::new(2, 15, 5),
@@ -23,6 +23,11 @@ const DATA_FAULTS: [(Version, Version, &str); 4] = [
         Version::new(2, 28, 3),
         Version::new(2, 28, 7),
         "in windows, when collectives are grouped or their size is no multiple of 8 bytes",
+    ),
+    (
+        Version::new(2, 28, 3),
+        Version::new(2, 30, 7),
+        "in windows, from Hopper on, when a collective reads what the kernel just before it wrote",
     ),
 ];
 

@@ -135,7 +135,7 @@ fn failures_quote_the_warning(endpoint: &Endpoint) -> Result {
 }
 
 fn a_data_fault_is_logged(endpoint: &Endpoint) -> Result {
-    for (version, warnings) in [("2.15.1", 1), ("2.15.5", 0)] {
+    for (version, warnings) in [("2.15.1", 1), ("2.15.5", 0), ("2.30.4", 1), ("2.30.7", 0)] {
         let variables = format!("NCCL_EMULATOR_VERSION={version}");
         let output = start(endpoint, [("three_communicators", &variables)])?
             .remove(0)

@@ -54,6 +54,7 @@
 //! | `disagree on writing directly` | from 2.23 | only some ranks of an all-reduce, all-gather or broadcast have a registered output, or all-reduce in place. On 2.24 to 2.28, and between hosts, the input counts too. |
 //! | `disagree on registering memory for NVLS` | from 2.19 | three or more ranks of one host differ in what they registered |
 //! | `disagree on which buffers are in windows`, `their offsets` | from 2.27 | an all-reduce, all-gather or reduce-scatter |
+//! | `not aligned to 16 bytes` | before 2.15.5 | a collective on such a buffer of any kind, under `NCCL_PROTO=LL128` |
 //! | `copy engines` | from 2.28 | under CTA policy zero, the ranks' `recvbuff`s are not the same place of a window, even off a gather's root; or a scatter is in place from a root other than 0 |
 //!
 //! # Peer addresses

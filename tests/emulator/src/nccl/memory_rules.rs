@@ -13,7 +13,7 @@ use super::placement::{Circumstances, Memory, Placement};
 use super::reduce::DataType;
 use super::status::{Status, refuse};
 use crate::boundary::violation;
-use crate::settings::SETTINGS;
+use crate::settings::{SETTINGS, variable};
 
 /// Up to this, a message takes the LL protocol or fits one chunk, and registration does not matter.
 const SMALL_MESSAGE_BYTES: usize = 16 << 10;
@@ -46,6 +46,15 @@ pub fn check_message(
     }
 }
 
+/// Which calls take LL128 depends on tuning, so this knows only of those that are made to.
+fn check_ll128(Arguments { from, to, .. }: Arguments) {
+    let is_forced =
+        || variable("NCCL_PROTO").is_some_and(|list| list.eq_ignore_ascii_case("LL128"));
+    if SETTINGS.version < 21505 && (from | to) % 16 != 0 && is_forced() {
+        violation!("LL128 meets a buffer that is not aligned to 16 bytes");
+    }
+}
+
 /// 2.30 chooses a symmetric kernel to average floats in a window, but was built without one.
 pub fn require_average(comm: &Comm, buffers: [u64; 2], data_type: DataType) -> Result {
     let in_window = |&address: &u64| Memory::at(comm, address, false).in_window.is_some();
@@ -63,6 +72,7 @@ pub fn check_collective(
     circumstances: Circumstances,
     ranks: &[Placement],
 ) {
+    check_ll128(arguments);
     if ranks.iter().all(|rank| *rank == Placement::default()) {
         return;
     }

@@ -190,6 +190,10 @@ pub fn register(suite: &mut Suite) {
     add("a_graph_registers", two, message.captured(), &[("2.32.7", ONE_SIDE)]);
     add("unless_told_not_to", no_graph_registration, message.captured(), &[("2.32.7", FINE)]);
 
+    let (ll128, unaligned) = (&Layout::processes(2).env("NCCL_PROTO", "LL128"), call(AllReduce, plain, plain));
+    add("ll128_out_of_alignment", ll128, unaligned, &[("2.15.1", Some("not aligned to 16 bytes")), ("2.15.5", FINE)]);
+    add("ll128_in_alignment", ll128, unaligned.of(16), &[("2.15.1", FINE)]);
+
     let mixed = [Plain, Registered];
     for (name, in_a_graph, function) in [
         ("all_to_all", "all_to_all_in_a_graph", AllToAll),
