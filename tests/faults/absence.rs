@@ -66,6 +66,25 @@ pub fn a_rank_skips_a_call(member: &mut Member) -> Result {
     Ok(())
 }
 
+/// Only rank 0 has the short deadline.
+pub fn a_told_rank_shows_its_own_call(member: &mut Member) -> Result {
+    let comm = member.join_unconnected(Comm::builder())?;
+    member.step(&comm)?;
+    member.barrier();
+    if member.rank() == 0 {
+        comm.set_timeout(DEADLINE);
+    }
+    if !member.is_last() {
+        let (rank, error) = (member.rank(), member.fails(|member| member.step(&comm)));
+        if rank > 0 {
+            let own = format!("rank {rank} was in #2 all_reduce(");
+            assert_says(error, &["rank 0 aborted", "timed out after 2s", &own]);
+        }
+    }
+    member.barrier();
+    Ok(())
+}
+
 pub fn our_kernel_names_the_absent_rank(member: &mut Member) -> Result {
     let comm = member.join()?;
     let error = (!member.is_last()).then(|| member.fails(|member| member.step(&comm)));

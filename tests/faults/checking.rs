@@ -35,7 +35,9 @@ pub fn ranks_that_differ_launch_nothing(member: &mut Member) -> Result {
         let lines = [
             &format!("{}: {common} at {}:", last - 1, file!())[..],
             &format!("rank {last}: {odd} at {}:", file!()),
+            &format!("(world rank {}), host ", member.rank()),
         ];
+        assert!(error.communicator_survived());
         assert_says(error, &lines);
     }
     comm.synchronize()?;

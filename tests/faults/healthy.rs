@@ -9,6 +9,7 @@ use nccl::{Comm, MemoryKind};
 use nccl_harness::fixture::assert_says;
 use nccl_harness::{Mode, Result};
 
+use crate::logs;
 use crate::member::{LONG_DEADLINE, Member, pause};
 use crate::series::note;
 
@@ -141,14 +142,17 @@ pub fn workers_wait_for_a_request(member: &mut Member) -> Result {
     Ok(())
 }
 
-/// Rank 1 waits for a request that never comes, until rank 0 aborts or it drops its own `Comm`.
+/// Rank 1 waits for a request that never comes, until rank 0 aborts or leaves, or it drops its own
+/// `Comm`.
 pub fn an_idle_rank_can_end(member: &mut Member) -> Result {
-    for drops in [false, true] {
+    for (drops, leaves) in [(false, false), (true, false), (false, true)] {
         let comm = member.join_unconnected(Comm::builder())?;
         member.mixed_step(&comm)?;
         member.shorten_deadline(&comm);
         let start = Instant::now();
         match member.rank() {
+            // Its drop waits for the others to end theirs.
+            rank if leaves && rank != 1 => drop(comm),
             0 if !drops => {
                 pause(300);
                 comm.abort_handle().abort();
@@ -184,4 +188,13 @@ pub fn an_idle_launch_ends_after_an_abort(member: &mut Member) -> Result {
     }
     member.barrier();
     Ok(())
+}
+
+pub fn a_job_runs_with_a_bad_history_folder(member: &mut Member) -> Result {
+    let comm = member.join_with(Comm::builder().history_dir("/dev/null/below"))?;
+    assert!(logs::has(&[
+        "WARN",
+        "no call history can be saved in /dev/null/below"
+    ]));
+    member.close(comm)
 }

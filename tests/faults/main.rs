@@ -52,6 +52,7 @@ fn main() -> std::process::ExitCode {
     let scenarios = scenarios![
         healthy::a_forked_child_touches_nothing,
         healthy::an_idle_rank_can_end,
+        absence::a_told_rank_shows_its_own_call,
         leaving::a_rank_that_leaves_is_named,
         leaving::a_rank_that_is_done_may_leave,
         healthy::an_idle_launch_ends_after_an_abort,
@@ -130,6 +131,7 @@ fn main() -> std::process::ExitCode {
     Series::new("use", Threads, scenarios).register(&mut suite);
 
     let scenarios = scenarios![
+        healthy::a_job_runs_with_a_bad_history_folder,
         dropping::close_under_a_live_graph,
         watchdog::no_deadline_means_no_exit,
         absence::a_rank_never_arrives_when_nonblocking,
@@ -213,6 +215,20 @@ fn main() -> std::process::ExitCode {
     Series::new("low_latency", OneHost, scenarios)
         .force_path("two-shot")
         .spares(4)
+        .register(&mut suite);
+
+    let scenarios = scenarios![
+        completion::an_await_times_out,
+        leaving::a_rank_that_leaves_is_named,
+        leaving::a_rank_that_is_done_may_leave,
+        watchdog::abort_releases_a_plain_wait,
+        recovery::regroup_without_rank_0,
+        dropping::with_a_peer_gone,
+    ];
+    Series::new("more_low_latency", OneHost, scenarios)
+        .force_path("one-shot")
+        .spares(2)
+        .emulator_only()
         .register(&mut suite);
 
     let leak = scenarios![cycles::failed_host_collectives_keep_no_memory];

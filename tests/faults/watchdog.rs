@@ -99,7 +99,12 @@ pub fn abort_releases_a_plain_wait(member: &mut Member) -> Result {
         member.stream.synchronize()?;
         let error = comm.status().expect_err("the call cannot have finished");
         member.cancelled_in_time("released", start);
-        assert!(matches!(cause(&error), Error::Timeout { .. }), "{error}");
+        // On one host, rank 1's abort can come first.
+        let is_timeout = matches!(cause(&error), Error::Timeout { .. });
+        assert!(
+            is_timeout || error.to_string().contains("rank 1 aborted"),
+            "{error}"
+        );
         member.will_print("its buffers hold garbage");
     } else if member.rank() == 1 {
         member.fails(|member| member.step(&comm));

@@ -192,12 +192,12 @@ fn another_world_size_is_an_error(endpoint: Endpoint) {
 
 fn no_one_waits_for_an_id_that_failed(endpoint: Endpoint) {
     let job = endpoint.job("");
-    let guest = start_rank(&job, 1, 2, LONG_DEADLINE);
+    let client = start_rank(&job, 1, 2, LONG_DEADLINE);
     let host = job.share(&Meeting::new(0, 2, None).unwrap(), &|| {
         Err(LaunchError::custom("no network").into())
     });
     assert_eq!(host.unwrap_err().to_string(), "no network");
-    assert!(matches!(failure(guest), LaunchError::NoId { rank: 0, .. }));
+    assert!(matches!(failure(client), LaunchError::NoId { rank: 0, .. }));
 }
 
 fn two_jobs_share_the_endpoint(endpoint: Endpoint) {

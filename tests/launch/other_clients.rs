@@ -94,12 +94,12 @@ fn another_job_is_turned_away() -> Result {
 fn a_port_held_by_another_program_is_named() -> Result {
     let silent = TcpListener::bind("127.0.0.1:0")?;
     let job = tcp(&silent.local_addr()?.to_string(), "", "");
-    let [host, guest] = [0, 1].map(|rank| start_rank(&job, rank, 2, Duration::from_millis(300)));
+    let [host, client] = [0, 1].map(|rank| start_rank(&job, rank, 2, Duration::from_millis(300)));
     assert!(failure(host).to_string().contains("cannot listen"));
-    assert!(failure(guest).to_string().contains("rank 0 did not come"));
+    assert!(failure(client).to_string().contains("rank 0 did not come"));
 
     let chatty = TcpListener::bind("127.0.0.1:0")?;
-    let guest = start_rank(
+    let client = start_rank(
         &tcp(&chatty.local_addr()?.to_string(), "", ""),
         1,
         2,
@@ -111,7 +111,7 @@ fn a_port_held_by_another_program_is_named() -> Result {
         client.read(&mut [0])
     });
     assert!(
-        failure(guest)
+        failure(client)
             .to_string()
             .contains("another program listens there")
     );

@@ -152,10 +152,10 @@ fn after_a_killed_job(kind: &str) -> Result {
     };
     let settle = || sleep(Duration::from_millis(500));
 
-    let [host, guest] = [start(0)?, start(1)?];
+    let [host, client] = [start(0)?, start(1)?];
     settle();
     host.kill()?;
-    guest.kill()?;
+    client.kill()?;
     // With the dead rank 1, the new rank 2 would complete the dead rank 0's meeting.
     let early = start(2);
     settle();

@@ -82,8 +82,8 @@ fn two_writers() -> Result {
     let streams = [context.new_stream()?, peer_context.new_stream()?];
     let pair = Comm::builder().init_many(&streams, &UniqueId::new()?, 0, 2)?;
     let alone = Comm::new(context.new_stream()?, &UniqueId::new()?, 0, 1)?;
-    let home = alone.on(&context.default_stream());
-    let mut bucket = home.alloc_bucket::<f32>(&[LEN, LEN], MemoryKind::Plain)?;
+    let on_default = alone.on(&context.default_stream());
+    let mut bucket = on_default.alloc_bucket::<f32>(&[LEN, LEN], MemoryKind::Plain)?;
     let mut peer_buffer = streams[1].alloc_zeros::<f32>(LEN)?;
     let held = hold(alone.stream(), HELD)?;
 

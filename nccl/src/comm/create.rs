@@ -10,8 +10,9 @@ use super::builder::CommBuilder;
 use super::communicator::Comm;
 use super::pending::{Derive, Join, PendingComm};
 use super::used_ids::{JoinedRanks, mark_formed};
+use crate::os::clock::Timestamp;
 use crate::os::deadline::Deadline;
-use crate::os::helper;
+use crate::os::{helper, host};
 use crate::supervise::abort::abort_because;
 use crate::supervise::management::manage;
 use crate::types::digest::Digest;
@@ -127,8 +128,11 @@ pub(super) fn join(
              - see whether another rank crashed or never started\n    \
              - give every rank the same fresh id and size, and a rank of its own\n    \
              - set NCCL_DEBUG=INFO, and NCCL_SOCKET_IFNAME if it shows the wrong network\n    \
-             - if the job is only slow, raise NCCL_RS_TIMEOUT",
-            timeout.unwrap_or_default()
+             - if the job is only slow, raise NCCL_RS_TIMEOUT\n  \
+             seen on: host {}, {}",
+            timeout.unwrap_or_default(),
+            host::name(),
+            Timestamp::now()
         ),
     }.quoting(&id.differences))
 }

@@ -117,7 +117,7 @@ fn compare(exchanges: &mut [Exchange<'_>], calls: &[Vec<CallText>]) -> Result<()
             let state = &exchange.target.state;
             let origin = state.origin(exchange.kind.name());
             let calls = format!("{calls}\n  none of them was launched");
-            let error = Error::Mismatch { origin, calls };
+            let error = state.locate(Error::Mismatch { origin, calls });
             history_file::save(state, &error.to_string()).log();
             return Err(error);
         }

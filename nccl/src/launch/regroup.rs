@@ -140,7 +140,7 @@ impl Comm {
              collective that NCCL runs on copy engines, so restart this process",
             timeout.unwrap_or_default()
         );
-        Err(Error::Timeout { origin, diagnosis })
+        Err((self.target.state).annotate(Error::Timeout { origin, diagnosis }))
     }
 }
 

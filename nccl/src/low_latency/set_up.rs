@@ -89,12 +89,12 @@ impl PendingSetUp {
             let peer = unsafe { PeerKernels::new(preparation, inboxes, state.rank, blocks) };
             state.kernels.peer.get_or_init(|| peer);
         });
-        let mut verdict = trial.agree(mapped.err())?;
-        if verdict.is_ok() {
+        let mut agreed = trial.agree(mapped.err())?;
+        if agreed.is_ok() {
             let problem = self_test::run(trial)?;
-            verdict = trial.agree(problem)?;
+            agreed = trial.agree(problem)?;
         }
-        match verdict {
+        match agreed {
             Ok(()) => choose_sizes(trial),
             Err(reason) => Ok(fall_back(reason)),
         }

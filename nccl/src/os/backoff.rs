@@ -82,3 +82,16 @@ impl Backoff {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn more_ranks_poll_a_folder_no_more_often_in_all() {
+        for ranks in [4, 640, 4096] {
+            let polls = ranks as f64 / Backoff::for_storage(ranks).shortest.as_secs_f64();
+            assert!(polls < 4001.0, "{ranks} ranks poll {polls} times a second");
+        }
+    }
+}

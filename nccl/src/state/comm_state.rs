@@ -300,6 +300,12 @@ impl CommState {
     /// Adds to a failure where and when it was seen, and what may explain it.
     #[cold]
     pub(crate) fn annotate(&self, error: Error) -> Error {
+        self.locate(error.fatal()).quoting(&self.params.differences)
+    }
+
+    /// Adds only where and when, for an error that the communicator survives.
+    #[cold]
+    pub(crate) fn locate(&self, error: Error) -> Error {
         let name = self
             .name()
             .map_or_else(|| self.id(), |name| format!("{name:?}"));
@@ -310,9 +316,7 @@ impl CommState {
             host::name(),
             Timestamp::now()
         );
-        (error.fatal())
-            .with_line("seen on: ", &place)
-            .quoting(&self.params.differences)
+        error.with_line("seen on: ", &place)
     }
 
     pub(crate) fn add_graph(&self, graph: &Arc<GraphSlot>) {

@@ -56,10 +56,10 @@ pub(crate) fn write(state: &CommState, dir: &Path, reason: &str) -> Result<PathB
         calls: records.iter().map(call).collect(),
     };
     // The process may be killed at any moment, which must not cut an earlier file short.
-    let draft = path.with_extension(format!("{:?}", std::thread::current().id()));
+    let temporary = path.with_extension(format!("{:?}", std::thread::current().id()));
     fs::create_dir_all(dir)
-        .and_then(|()| fs::write(&draft, serde_json::to_string_pretty(&history)? + "\n"))
-        .and_then(|()| fs::rename(&draft, &path))
+        .and_then(|()| fs::write(&temporary, serde_json::to_string_pretty(&history)? + "\n"))
+        .and_then(|()| fs::rename(&temporary, &path))
         .map_err(failed)?;
     Ok(path)
 }

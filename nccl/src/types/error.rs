@@ -336,6 +336,7 @@ impl Error {
         | Self::Timeout {
             diagnosis: text, ..
         }
+        | Self::Mismatch { calls: text, .. }
         | Self::Aborted { reason: text, .. } = &mut self
             && !text.contains(start)
         {

@@ -31,6 +31,7 @@ pub fn register(suite: &mut Suite) {
         ("a_signal_saves_if_asked_to", on_a_signal as fn() -> Result),
         ("a_full_stderr_stops_nothing", a_full_stderr),
         ("a_bad_folder_is_reported", a_bad_folder),
+        ("a_variable_starts_a_profile", a_profile),
         ("nothing_stays_in_shared_memory", nothing_stays),
     ] {
         suite.test(format!("saving::{name}"), test).emulator_only();
@@ -203,6 +204,21 @@ fn a_bad_folder() -> Result {
         "settings",
         "problem",
         &["NCCL_RS_WATCHDOG", "`report` or `off`"],
+    );
+    Ok(())
+}
+
+fn a_profile() -> Result {
+    let folder = TempDir::new()?;
+    let profiles = folder.path().join("profiles");
+    let variable = ("NCCL_RS_PROFILE", profiles.to_str().ok_or("not UTF-8")?);
+    let (mut child, _) = start("sleeper", folder.path(), &[variable])?;
+    let file = fs::read_dir(&profiles).map(|mut files| files.next());
+    child.kill()?;
+    child.wait()?;
+    assert_says(
+        file?.ok_or("no profile")??.path().display(),
+        &["nccl-profile-", "-rank0.jsonl"],
     );
     Ok(())
 }

@@ -16,6 +16,11 @@ const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/profile
 
 pub fn register(suite: &mut Suite) {
     (suite.case("timeline::a_late_rank_is_named", with_fixture(a_late_rank))).on("t4");
+    let name = "timeline::calls_past_the_bound_go_untimed";
+    (suite.case(name, with_fixture(past_the_bound)))
+        .env("NCCL_EMULATOR_QUEUE", 10_000)
+        .on("p1")
+        .emulator_only();
     for (name, test) in [
         ("version_1_is_read", version_1_is_read as fn() -> Result),
         ("only_a_straggler_is_named", only_a_straggler_is_named),
@@ -86,6 +91,29 @@ fn a_late_rank(fixture: &Fixture) -> Result {
         println!("the delay was reported as {ratio:.3} times what it was");
         assert!(!is_gpu || (0.8..=1.2).contains(&ratio));
     }
+    Ok(())
+}
+
+fn past_the_bound(fixture: &Fixture) -> Result {
+    let (folder, mut x) = (TempDir::new()?, fixture.upload(&[0_f32])?);
+    let comm = fixture.new_comm(Comm::builder().profile(folder.path()))?;
+    let hold = nccl_emulator::hold(comm.stream().cu_stream());
+    (0..4096 + 7).try_for_each(|_| comm.all_reduce_in_place(&mut x, ReduceOp::Sum))?;
+    drop(hold);
+    comm.synchronize()?;
+    // The next launch that is timed tells of them, once the profile's thread has caught up.
+    let file = fs::read_dir(folder.path())?
+        .next()
+        .ok_or("no profile")??
+        .path();
+    while fs::read_to_string(&file)?.lines().count() < 100 {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+    fixture.close(comm)?;
+    let (report, calls) = examine(folder.path())?;
+    report.expect("timeline", "warning", &["7 more came too fast"]);
+    assert_eq!(calls.len(), 4096 + 1);
     Ok(())
 }
 
