@@ -27,11 +27,12 @@ pub fn run(size: usize) -> Result {
         let start = Instant::now();
         let reproducible = builder.reproducible(true).split(rank.comm, Some(0), 0)?;
         let (reproducible, set_up) = (reproducible.ok_or("no child")?, start.elapsed());
+        // First, since NCCL's direct calls are slower on a communicator that has been captured.
+        eager(rank, &reproducible)?;
         for kib in [8, 64, 256, 1024] {
             in_a_graph(rank, &reproducible, kib << 10, false)?;
             in_a_graph(rank, &reproducible, kib << 10, true)?;
         }
-        eager(rank, &reproducible)?;
         if rank.comm.rank() == 0 {
             println!("\nWith low_latency, {}.", rank.comm.all_reduce_paths());
             println!("A split took {set_up:.0?}, with NCCL's connecting and our set-up.");
