@@ -1,10 +1,13 @@
 // Runs the source of the all-reduce kernels under stress. nvcc builds it for a GPU, and a C++
 // compiler for the model in cpu.h.
 //
-//     kernels [CALLS]
+//     kernels [CALLS [--intact]]
+//
+// `--intact` leaves out the scenarios that break the kernels, which hang under compute-sanitizer.
 
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <random>
 #include <vector>
 
@@ -161,7 +164,8 @@ void report(const char* name, unsigned ranks, bool has_passed) {
 
 int main(int count, char** arguments) {
     const int calls = count > 1 ? atoi(arguments[1]) : DEFAULT_CALLS;
-    if (calls < 100 || count > 2) return fputs("usage: kernels [CALLS], with at least 100 calls\n", stderr), 2;
+    const bool is_intact = count == 3 && strcmp(arguments[2], "--intact") == 0;
+    if (calls < 100 || count > 2 + is_intact) return fputs("usage: kernels [CALLS [--intact]], with at least 100 calls\n", stderr), 2;
     start_machine();
     printf("%d calls of 2 ranks, and a tenth of that of more, on %s\n", calls, MACHINE);
 
@@ -178,6 +182,7 @@ int main(int count, char** arguments) {
     World world(3);
     report("local sums", 3,
            world.local_sum<F32>(nccl_rs_sum_f32) && world.local_sum<F16>(nccl_rs_sum_f16) && world.local_sum<Bf16>(nccl_rs_sum_bf16));
+    if (is_intact) return failures != 0;
 
     set_variable(halves, 1u);
     report("without the second half, random calls fail", 2, !World(2).random_calls(calls));
