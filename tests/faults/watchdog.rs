@@ -89,8 +89,19 @@ pub fn no_deadline_means_no_exit(member: &mut Member) -> Result {
     })
 }
 
-/// Rank 1 has no watchdog at all, and its wait must keep the deadline alone.
 pub fn abort_releases_a_plain_wait(member: &mut Member) -> Result {
+    release_a_plain_wait(member, |error| matches!(error, Error::Timeout { .. }))
+}
+
+/// There, rank 1's abort can come first.
+pub fn abort_releases_a_plain_wait_on_one_host(member: &mut Member) -> Result {
+    release_a_plain_wait(member, |error| {
+        matches!(error, Error::Timeout { .. } | Error::Aborted { by: 1, .. })
+    })
+}
+
+/// Rank 1 has no watchdog at all, and its wait must keep the deadline alone.
+fn release_a_plain_wait(member: &mut Member, is_expected: fn(&Error) -> bool) -> Result {
     let choice = [Watchdog::Abort, Watchdog::Off][member.rank().min(1)];
     let comm = member.join_with(Comm::builder().watchdog(choice))?;
     if member.rank() == 0 {
@@ -99,12 +110,7 @@ pub fn abort_releases_a_plain_wait(member: &mut Member) -> Result {
         member.stream.synchronize()?;
         let error = comm.status().expect_err("the call cannot have finished");
         member.cancelled_in_time("released", start);
-        // On one host, rank 1's abort can come first.
-        let is_timeout = matches!(cause(&error), Error::Timeout { .. });
-        assert!(
-            is_timeout || error.to_string().contains("rank 1 aborted"),
-            "{error}"
-        );
+        assert!(is_expected(cause(&error)), "{error}");
         member.will_print("its buffers hold garbage");
     } else if member.rank() == 1 {
         member.fails(|member| member.step(&comm));

@@ -47,7 +47,7 @@ fn histories(folder: &Path) -> Vec<Value> {
     Vec::from_iter(files.map(|path| serde_json::from_slice(&fs::read(path).unwrap()).unwrap()))
 }
 
-fn soon(holds: impl Fn() -> bool) -> bool {
+pub fn soon(holds: impl Fn() -> bool) -> bool {
     (0..2000).any(|_| {
         sleep(Duration::from_millis(10));
         holds()

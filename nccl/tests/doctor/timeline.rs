@@ -10,6 +10,7 @@ use nccl_harness::{Result, Suite};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::saving::soon;
 use crate::{Report, embedded};
 
 const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/profile-v1");
@@ -106,9 +107,8 @@ fn past_the_bound(fixture: &Fixture) -> Result {
         .next()
         .ok_or("no profile")??
         .path();
-    while fs::read_to_string(&file)?.lines().count() < 100 {
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    let lines = || fs::read_to_string(&file).unwrap().lines().count();
+    assert!(soon(|| lines() >= 100));
     comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
     fixture.close(comm)?;
     let (report, calls) = examine(folder.path())?;
