@@ -26,7 +26,7 @@ use crate::state::peer_aborts::PeerAbortFile;
 use crate::state::resources::SharedResources;
 use crate::supervise::abort::release_graphs;
 use crate::supervise::management::await_worker;
-use crate::supervise::{history_keeper, polling, registry, watchdog};
+use crate::supervise::{history_keeper, polling, profile_keeper, registry, watchdog};
 use crate::types::differences::Differences;
 use crate::types::digest::Digest;
 use crate::types::error::{Error, Origin, Result};
@@ -315,6 +315,7 @@ impl PendingComm {
         state.start_profile()?;
         let state = Arc::new(state);
         polling::start(&state)?;
+        profile_keeper::start(&state)?;
         history_keeper::start(&state.params.settings)?;
         registry::add(&state);
         exit::register_handler();

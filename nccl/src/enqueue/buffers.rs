@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{DevicePtr, DevicePtrMut, SyncOnDrop};
 
-use super::entry::{List, Storage, StreamBatch};
+use super::entry::{Entry, List, Storage, StreamBatch};
+use super::profiling::Timer;
 use crate::ffi::cuda::{self, DriverResult, EventRef, Span, StreamRef};
 use crate::ffi::memory::{Temporary, copy};
 use crate::os::mutex::lock;
@@ -27,6 +28,8 @@ pub(super) struct BufferGuard<'g, S: Storage> {
     pub is_unordered: bool,
     uses: S::PerBuffer<BufferUse<'g>>,
     staged: S::PerBuffer<Staged<'g>>,
+    /// One for each batch, or none.
+    timers: S::PerEntry<Option<Timer<'g>>>,
 }
 
 /// Plain memory that NCCL is given in place of a buffer.
@@ -65,6 +68,7 @@ impl<'g, S: Storage> BufferGuard<'g, S> {
             is_unordered: false,
             uses: Default::default(),
             staged: Default::default(),
+            timers: Default::default(),
         }
     }
 
@@ -143,6 +147,18 @@ impl<'g, S: Storage> BufferGuard<'g, S> {
         Ok(Span { address, bytes })
     }
 
+    /// Comes just before the kernels. The release stops them.
+    #[inline(always)]
+    pub(super) fn start_timers(&mut self, entries: &[Entry<'_, '_>]) {
+        if (self.batches.iter()).any(|batch| batch.state().profile.is_some()) {
+            for batch in self.batches {
+                // If this fails, so does the record.
+                let _ = self.bind(batch.target);
+                self.timers.push(Timer::start(batch, entries));
+            }
+        }
+    }
+
     pub(super) fn is_capturing(&self) -> bool {
         self.batches[0].is_capturing
     }
@@ -199,27 +215,38 @@ impl<'g, S: Storage> BufferGuard<'g, S> {
             }
             *memory = None;
         }
+        // The markers come first, since a use can make the stream wait for another reader.
+        for (index, batch) in self.batches.iter().enumerate() {
+            if !batch.is_capturing {
+                let failed = |error| Box::new(batch.state().origin(batch.name).cuda(error));
+                outcome = outcome.and(self.mark(index).map(drop).map_err(failed));
+            }
+        }
         for buffer in &*self.uses {
             outcome = outcome.and(self.release_use(buffer, self.batches[0].name));
-        }
-        for batch in self.batches {
-            let (target, sequence) = (batch.target, batch.sequence.filter(|_| self.has_launched));
-            if !batch.is_capturing {
-                let marked = self.bind(target).and_then(|()| {
-                    target.state.progress.mark_launch(
-                        target.stream(),
-                        &target.cudarc_stream,
-                        sequence,
-                    )
-                });
-                let failed = |error| Box::new(target.state.origin(batch.name).cuda(error));
-                outcome = outcome.and(marked.map_err(failed));
-            }
         }
         for batch in std::mem::take(&mut self.batches) {
             batch.state().progress.leave_launch();
         }
         outcome
+    }
+
+    #[inline(always)]
+    fn mark(&mut self, index: usize) -> DriverResult<u64> {
+        let batch = &self.batches[index];
+        let (target, sequence) = (batch.target, batch.sequence.filter(|_| self.has_launched));
+        let (stream, keep) = (target.stream(), &target.cudarc_stream);
+        let mark =
+            |event: Option<&_>| (target.state.progress).mark_launch(stream, keep, sequence, event);
+        self.bind(target)?;
+        match self.timers.get_mut(index).and_then(Option::take) {
+            None => mark(None),
+            Some(timer) if self.has_launched => timer.stop(stream, mark),
+            Some(timer) => {
+                timer.cancel();
+                mark(None)
+            }
+        }
     }
 
     #[inline(always)]

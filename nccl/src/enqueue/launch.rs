@@ -9,7 +9,6 @@ use nccl_sys::ncclResult_t;
 use super::buffers::BufferGuard;
 use super::check::check;
 use super::entry::{Entry, Heap, List, Stack, Storage, StreamBatch};
-use super::profiling::Timers;
 use super::staging::stage;
 use super::{inbox_order, kept_graph, replays};
 use crate::ffi::cuda::{self, DriverResult, RelaxedCaptureMode, Span, StreamRef};
@@ -170,7 +169,7 @@ impl<'e> Launch<'_, 'e> {
         if uses_inbox {
             inbox_order::before(entries, self.batches).map_err(Failure::Refused)?;
         }
-        let timers = Timers::start(self.batches);
+        guard.start_timers(entries);
         (self.fence(guard, |own, for_nccl| (own, for_nccl))).map_err(Failure::Refused)?;
 
         guard.has_launched = true;
@@ -193,9 +192,6 @@ impl<'e> Launch<'_, 'e> {
             return Err(Failure::Unordered(error));
         }
         outcome?;
-        if let Some(timers) = timers {
-            timers.stop(self.batches, entries);
-        }
 
         if uses_inbox {
             inbox_order::after(entries, self.batches).map_err(Failure::Fatal)?;

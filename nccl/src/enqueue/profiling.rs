@@ -1,49 +1,51 @@
 //! Putting a profile's events around a launch.
 
-use smallvec::SmallVec;
+use std::sync::Arc;
 
 use super::entry::{Entry, StreamBatch};
-use crate::ffi::cuda;
+use crate::ffi::cuda::{DriverResult, Event, StreamRef};
 use crate::profile::Profile;
 use crate::profile::launch::{Begun, Calls};
 
-/// The batches that are profiled, each with its context current.
-fn profiled<'b, 'e>(
-    batches: &'b [StreamBatch<'e>],
-) -> impl Iterator<Item = (&'b StreamBatch<'e>, &'e Profile)> {
-    batches.iter().filter_map(move |batch| {
-        let profile = (batch.state().profile.as_deref()).filter(|_| !batch.is_capturing)?;
-        if batches.len() > 1 {
-            // If this fails, so does the record.
-            let _ = cuda::bind(&batch.state().context);
-        }
-        Some((batch, profile))
-    })
+/// Times one batch of a launch.
+pub(super) struct Timer<'e> {
+    profile: &'e Profile,
+    calls: Calls,
+    begun: Option<Begun>,
 }
 
-pub(super) struct Timers(SmallVec<[Option<Begun>; 1]>);
-
-impl Timers {
-    #[inline(always)]
-    pub(super) fn start(batches: &[StreamBatch<'_>]) -> Option<Self> {
-        let is_on = batches.iter().any(|batch| batch.state().profile.is_some());
-        is_on.then(|| Self::start_all(batches))
+impl<'e> Timer<'e> {
+    /// `None` unless `batch` is profiled. Its context must be current.
+    #[inline]
+    pub(super) fn start(batch: &StreamBatch<'e>, entries: &[Entry<'_, '_>]) -> Option<Self> {
+        let profile = (batch.state().profile.as_deref()).filter(|_| !batch.is_capturing)?;
+        let own = || entries.iter().filter(|entry| batch.holds(entry.target));
+        let first = own().next().expect("a batch has a call");
+        let mut calls = Calls::starting_with(first.signature, first.location);
+        own().for_each(|entry| calls.add(entry.signature, entry.operands, batch.state().size));
+        Some(Self {
+            profile,
+            calls,
+            begun: profile.begin(batch.target.stream()),
+        })
     }
 
-    #[inline(never)]
-    fn start_all(batches: &[StreamBatch<'_>]) -> Self {
-        let begun = profiled(batches).map(|(batch, profile)| profile.begin(batch.target.stream()));
-        Self(begun.collect())
+    /// `mark` places the launch's marker, with the event that it is given.
+    #[inline]
+    pub(super) fn stop(
+        self,
+        stream: StreamRef<'_>,
+        mark: impl FnOnce(Option<&Arc<Event>>) -> DriverResult<u64>,
+    ) -> DriverResult<u64> {
+        let marker = mark(self.begun.as_ref().map(Begun::end_event))?;
+        self.profile.end(self.begun, self.calls, stream, marker);
+        Ok(marker)
     }
 
-    #[inline(never)]
-    pub(super) fn stop(self, batches: &[StreamBatch<'_>], entries: &[Entry<'_, '_>]) {
-        for ((batch, profile), begun) in profiled(batches).zip(self.0) {
-            let own = || entries.iter().filter(|entry| batch.holds(entry.target));
-            let first = own().next().expect("a batch has a call");
-            let mut calls = Calls::starting_with(first.signature, first.location);
-            own().for_each(|entry| calls.add(entry.signature, entry.operands, batch.state().size));
-            profile.end(begun, calls, batch.target.stream());
+    #[cold]
+    pub(super) fn cancel(self) {
+        if let Some(begun) = self.begun {
+            self.profile.cancel(begun);
         }
     }
 }

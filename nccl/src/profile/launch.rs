@@ -1,9 +1,10 @@
 //! What is noted of one launch.
 
 use std::panic::Location;
+use std::sync::Arc;
 use std::time::Instant;
 
-use crate::ffi::cuda::{Event, StreamId};
+use crate::ffi::cuda::{DriverResult, Event, StreamId};
 use crate::operations::signature::{Kind, Signature};
 use crate::types::buffer::Operand;
 
@@ -69,10 +70,30 @@ impl Calls {
     }
 }
 
+/// The timed events on either side of a launch.
+pub(super) struct Events {
+    pub begin: Event,
+    /// It is also the launch's marker, which saves a record.
+    pub end: Arc<Event>,
+}
+
+impl Events {
+    pub(super) fn new() -> DriverResult<Self> {
+        let (begin, end) = (Event::timed()?, Arc::new(Event::timed()?));
+        Ok(Self { begin, end })
+    }
+}
+
 /// A launch whose first event has been recorded.
 pub(crate) struct Begun {
-    pub(super) events: [Event; 2],
+    pub(super) events: Events,
     pub(super) enqueued: Instant,
+}
+
+impl Begun {
+    pub(crate) fn end_event(&self) -> &Arc<Event> {
+        &self.events.end
+    }
 }
 
 /// A launch with an event on either side.
@@ -80,6 +101,7 @@ pub(super) struct Timed {
     pub begun: Begun,
     pub calls: Calls,
     pub stream: StreamId,
+    pub marker: u64,
     /// The number of its last barrier, or 0.
     pub barrier: u64,
     pub untimed_before: u32,

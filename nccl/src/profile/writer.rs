@@ -9,20 +9,18 @@ use std::time::{Instant, SystemTime};
 use serde::Serialize;
 
 use super::format::{Header, Row, Site};
-use super::launch::Timed;
+use super::launch::{Events, Timed};
 use crate::ffi::cuda::{Event, StreamId, StreamRef};
 
 /// Beyond so many, sites and streams that come again are given new numbers.
 const MOST_REMEMBERED: usize = 4096;
 
-/// The driver gives intervals as an `f32`, which is precise only while they are short.
-const LONGEST_INTERVAL_NS: i64 = 100_000_000;
-
 pub(super) struct Writer {
     file: BufWriter<File>,
     start: Instant,
-    /// An event that has fired, and when.
-    anchor: (Event, i64),
+    /// The last launch's events, and when it began. The next is timed from there, since the driver
+    /// gives intervals as an `f32`, which is precise only while they are short.
+    last: (Events, i64),
     sites: Numbers<Site>,
     streams: Numbers<StreamId>,
 }
@@ -52,12 +50,13 @@ impl Writer {
             header.communicator, header.rank
         );
         let file = fs::create_dir_all(dir).and_then(|()| File::create(dir.join(name)))?;
-        let anchor = Event::timed().map_err(io::Error::other)?;
-        (anchor.get().record(idle).and_then(|()| idle.synchronize())).map_err(io::Error::other)?;
+        let events = Events::new().map_err(io::Error::other)?;
+        let recorded = events.begin.get().record(idle);
+        (recorded.and_then(|()| idle.synchronize())).map_err(io::Error::other)?;
         let mut writer = Self {
             file: BufWriter::new(file),
             start: Instant::now(),
-            anchor: (anchor, 0),
+            last: (events, 0),
             sites: Numbers(HashMap::new(), 0),
             streams: Numbers(HashMap::new(), 0),
         };
@@ -70,23 +69,22 @@ impl Writer {
         self.file.write_all(b"\n")
     }
 
-    /// The launch has ended, after so many nanoseconds. Its events may be exchanged for others.
-    pub(super) fn write(&mut self, launch: &mut Timed, duration: i64) -> io::Result<()> {
-        let ([begin, _], calls) = (&mut launch.begun.events, &launch.calls);
-        let offset =
-            (begin.get().nanoseconds_since(self.anchor.0.get())).map_err(io::Error::other)?;
+    /// The launch has ended. Returns the events of the one before it.
+    pub(super) fn write(&mut self, launch: Timed) -> io::Result<Events> {
+        let between = |start: &Event, end: &Event| {
+            (end.get().nanoseconds_since(start.get())).map_err(io::Error::other)
+        };
+        let (events, calls) = (launch.begun.events, launch.calls);
+        let offset = between(&self.last.0.begin, &events.begin)?;
+        let duration = between(&events.begin, &events.end)?;
         let on_host = |time: Instant| (time - self.start).as_nanos() as i64;
         // The GPU's clock drifts from the host's, which bounds it on both sides.
         let (enqueued, latest) = (
             on_host(launch.begun.enqueued),
             on_host(Instant::now()) - duration,
         );
-        let began = (self.anchor.1 + offset).min(latest).max(enqueued);
-        self.anchor.1 = began - offset;
-        if offset > LONGEST_INTERVAL_NS {
-            std::mem::swap(&mut self.anchor.0, begin);
-            self.anchor.1 = began;
-        }
+        let began = (self.last.1 + offset).min(latest).max(enqueued);
+        let (free, _) = std::mem::replace(&mut self.last, (events, began));
 
         let site = Site {
             call: match calls.count {
@@ -103,21 +101,16 @@ impl Writer {
         if is_new {
             self.write_line(&site)?;
         }
-        let Timed {
-            barrier,
-            untimed_before,
-            ..
-        } = *launch;
         let row: Row = (
             number,
             stream,
-            barrier,
-            untimed_before,
+            launch.barrier,
+            launch.untimed_before,
             enqueued,
             began,
             began + duration,
         );
-        self.write_line(&row)
+        self.write_line(&row).map(|()| free)
     }
 
     pub(super) fn flush(&mut self) -> io::Result<()> {

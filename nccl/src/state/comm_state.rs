@@ -70,7 +70,7 @@ pub(crate) struct CommState {
     pub health: Arc<HealthCell>,
     /// A forked child has a copy of all this, which it must leave alone.
     pub process: Process,
-    pub profile: Option<Arc<Profile>>,
+    pub profile: Option<Box<Profile>>,
     pub history: History,
     pub progress: Progress,
     /// To the thread that polls the progress. Each is where to send the outcome.
@@ -196,13 +196,17 @@ impl CommState {
             host: host::name(),
             start: 0,
         };
-        self.profile = Some(Profile::start(
-            dir,
-            header,
-            &self.context,
-            self.private_stream()?,
-        )?);
+        self.profile = Some(Profile::new(dir, header, self.private_stream()?)?.into());
         Ok(())
+    }
+
+    /// Adds the launches that have ended to the profile's file, if there is one.
+    pub(crate) fn write_profile(&self) {
+        if let Some(profile) = &self.profile {
+            // Waits and the watchdog report a fault of the GPU.
+            let _ = self.refresh_progress();
+            profile.write_until(self.progress.passed());
+        }
     }
 
     pub(crate) fn bind(&self, operation: &'static str) -> Result<()> {

@@ -21,11 +21,13 @@ const BATCH: usize = 256;
 /// Launches leave so many events to waits, which could block if they had to make one.
 const RESERVE: usize = 8;
 
-/// More than the driver lets a host run ahead, so that the lists never grow in a call.
+/// More than the driver lets a host run ahead, so that the lists need not grow in a call.
 const CAPACITY: usize = 2048;
 
 struct Marker {
     event: Arc<Event>,
+    /// The event is a profile's, which records it again only once this marker has passed.
+    is_lent: bool,
     /// Markers with the same stream fire in the order of their numbers. A wait's has none, because
     /// no lock orders its record with the others.
     stream: Option<StreamId>,
@@ -46,7 +48,8 @@ struct Markers {
     /// All up to this number have fired.
     passed: u64,
     pending: VecDeque<Marker>,
-    spare: Vec<Arc<Event>>,
+    /// The driver is fastest if events are always used in the same order.
+    spare: VecDeque<Arc<Event>>,
     /// Each stream with its last marker, until that fires. cudarc stops ordering frees once a
     /// context's last extra stream is dropped, work pending or not.
     streams: Vec<(Arc<CudaStream>, u64)>,
@@ -127,8 +130,12 @@ impl Progress {
         lock(&self.markers).placed()
     }
 
+    pub(super) fn passed(&self) -> u64 {
+        lock(&self.markers).passed
+    }
+
     pub(crate) fn has_passed(&self, marker: u64) -> bool {
-        lock(&self.markers).passed >= marker
+        self.passed() >= marker
     }
 
     pub(crate) fn has_marked_calls(&self) -> bool {
@@ -174,7 +181,7 @@ impl Progress {
         drop(markers);
         let stalled = self.stalled_for();
         // The oldest may have changed between the two looks.
-        let is_same = lock(&self.markers).passed == passed;
+        let is_same = self.passed() == passed;
         stalled.filter(|_| is_same && (counts || self.may_not_idle.load(Ordering::Relaxed)))
     }
 
@@ -202,18 +209,24 @@ impl Progress {
         lock(&self.markers).first_seen = None;
     }
 
-    /// Follows what a launch has queued with a marker. The handle must be locked.
+    /// Follows what a launch has queued with a marker, and returns its number. The marker uses
+    /// `lent`, if that is an event. The handle must be locked.
     #[inline]
     pub(crate) fn mark_launch(
         &self,
         stream: StreamRef<'_>,
         keep: &Arc<CudaStream>,
         sequence: Option<u64>,
-    ) -> DriverResult<()> {
-        let event = self.record(stream, RESERVE)?;
+        lent: Option<&Arc<Event>>,
+    ) -> DriverResult<u64> {
+        let event = match lent {
+            Some(event) => event.get().record(stream).map(|()| Arc::clone(event))?,
+            None => self.record(stream, RESERVE)?,
+        };
         let (stream, mut markers) = (Some(stream.id()), lock(&self.markers));
         let number = markers.push(Marker {
             event,
+            is_lent: lent.is_some(),
             stream,
             sequence,
             has_deadline: self.has_deadline.load(Ordering::Relaxed),
@@ -222,7 +235,7 @@ impl Progress {
             Some((_, last)) => *last = number,
             None => markers.streams.push((Arc::clone(keep), number)),
         }
-        Ok(())
+        Ok(number)
     }
 
     /// Makes `stream` wait for all launches so far. The handle must be locked.
@@ -248,6 +261,7 @@ impl Progress {
     ) -> DriverResult<u64> {
         let marker = Marker {
             event: self.record(stream, 0)?,
+            is_lent: false,
             stream: None,
             sequence: None,
             has_deadline,
@@ -255,11 +269,11 @@ impl Progress {
         Ok(lock(&self.markers).push(marker))
     }
 
-    #[inline]
+    #[inline(always)]
     fn record(&self, stream: StreamRef<'_>, reserve: usize) -> DriverResult<Arc<Event>> {
         loop {
             let mut markers = lock(&self.markers);
-            let event = (markers.spare.len() > reserve).then(|| markers.spare.pop());
+            let event = (markers.spare.len() > reserve).then(|| markers.spare.pop_front());
             drop(markers);
             match event.flatten() {
                 Some(event) => return event.get().record(stream).map(|()| event),
@@ -272,7 +286,7 @@ impl Progress {
         self.refresh()?;
         while lock(&self.markers).spare.len() < BATCH {
             let event = Arc::new(Event::new()?);
-            lock(&self.markers).spare.push(event);
+            lock(&self.markers).spare.push_back(event);
         }
         Ok(())
     }
@@ -315,7 +329,8 @@ impl Progress {
         let markers = &mut *guard;
         let count = marker.saturating_sub(markers.passed);
         let fired = markers.pending.drain(..count as usize);
-        markers.spare.extend(fired.map(|marker| marker.event));
+        let own = fired.filter(|marker| !marker.is_lent);
+        markers.spare.extend(own.map(|marker| marker.event));
         markers.passed += count;
         let is_done = |(_, last): &mut (_, u64)| *last <= marker;
         let streams: SmallVec<[_; 8]> = markers.streams.extract_if(.., is_done).collect();

@@ -80,7 +80,7 @@ pub(crate) fn close(state: &Arc<CommState>, timeout: Option<Duration>) -> Result
 
 fn destroy(state: &CommState) -> Result<()> {
     let _ = state.bind(CLOSE);
-    exit::unless_exiting(|| state.profile.as_ref().map(|profile| profile.write_ended()));
+    exit::unless_exiting(|| state.write_profile());
     let mut guard = state.wait_for_handle();
     if state.params.is_borrowed || state.unguarded_handle().is_null() {
         state.take_handle(&mut guard, CLOSE);

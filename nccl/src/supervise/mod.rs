@@ -10,6 +10,7 @@ pub(crate) mod history_keeper;
 pub(crate) mod locking;
 pub(crate) mod management;
 pub(crate) mod polling;
+pub(crate) mod profile_keeper;
 pub(crate) mod registry;
 pub(crate) mod scope;
 pub(crate) mod wait;

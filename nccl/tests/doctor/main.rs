@@ -5,6 +5,7 @@
 
 mod histories;
 mod machine;
+mod profiling;
 #[path = "../../src/bin/nccl-doctor/main.rs"]
 mod program;
 mod saving;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::new();
     machine::register(&mut suite);
     histories::register(&mut suite);
+    profiling::register(&mut suite);
     saving::register(&mut suite);
     timeline::register(&mut suite);
     suite.run()

@@ -1,4 +1,4 @@
-//! Profiles, and the timeline that the doctor makes of them.
+//! The timeline that the doctor makes of profiles.
 
 use std::fs;
 use std::path::Path;
@@ -10,18 +10,12 @@ use nccl_harness::{Result, Suite};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::saving::soon;
 use crate::{Report, embedded};
 
 const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/profile-v1");
 
 pub fn register(suite: &mut Suite) {
     (suite.case("timeline::a_late_rank_is_named", with_fixture(a_late_rank))).on("t4");
-    let name = "timeline::calls_past_the_bound_go_untimed";
-    (suite.case(name, with_fixture(past_the_bound)))
-        .env("NCCL_EMULATOR_QUEUE", 10_000)
-        .on("p1")
-        .emulator_only();
     for (name, test) in [
         ("version_1_is_read", version_1_is_read as fn() -> Result),
         ("only_a_straggler_is_named", only_a_straggler_is_named),
@@ -36,7 +30,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// The report, and the trace's calls.
-fn examine(folder: &Path) -> Result<(Report, Vec<Value>)> {
+pub fn examine(folder: &Path) -> Result<(Report, Vec<Value>)> {
     let trace = tempfile::NamedTempFile::new()?;
     let report = Report::of(embedded()?.arg(folder).arg("--trace").arg(trace.path()))?;
     report.expect("trace", "ok", &[]);
@@ -92,28 +86,6 @@ fn a_late_rank(fixture: &Fixture) -> Result {
         println!("the delay was reported as {ratio:.3} times what it was");
         assert!(!is_gpu || (0.8..=1.2).contains(&ratio));
     }
-    Ok(())
-}
-
-fn past_the_bound(fixture: &Fixture) -> Result {
-    let (folder, mut x) = (TempDir::new()?, fixture.upload(&[0_f32])?);
-    let comm = fixture.new_comm(Comm::builder().profile(folder.path()))?;
-    let hold = nccl_emulator::hold(comm.stream().cu_stream());
-    (0..4096 + 7).try_for_each(|_| comm.all_reduce_in_place(&mut x, ReduceOp::Sum))?;
-    drop(hold);
-    comm.synchronize()?;
-    // The next launch that is timed tells of them, once the profile's thread has caught up.
-    let file = fs::read_dir(folder.path())?
-        .next()
-        .ok_or("no profile")??
-        .path();
-    let lines = || fs::read_to_string(&file).unwrap().lines().count();
-    assert!(soon(|| lines() >= 100));
-    comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
-    fixture.close(comm)?;
-    let (report, calls) = examine(folder.path())?;
-    report.expect("timeline", "warning", &["7 more came too fast"]);
-    assert_eq!(calls.len(), 4096 + 1);
     Ok(())
 }
 
