@@ -33,7 +33,7 @@ pub fn device_count() -> Result<usize> {
 }
 
 /// Tries the names that cudarc would, since it panics when none loads.
-pub(super) fn load_driver() -> Result<ManuallyDrop<libloading::Library>> {
+fn load_driver() -> Result<ManuallyDrop<libloading::Library>> {
     // SAFETY: the driver's initialisers have no preconditions.
     let open = |name: &str| unsafe { libloading::Library::new(name) };
     let driver = open("libcuda.so")
@@ -44,6 +44,16 @@ pub(super) fn load_driver() -> Result<ManuallyDrop<libloading::Library>> {
             Error::NoDriver { reason }
         })?;
     Ok(ManuallyDrop::new(driver))
+}
+
+/// For what cudarc binds only with some versions of CUDA. The driver is never unloaded.
+///
+/// # Safety
+/// `F` is the function's type.
+pub(super) unsafe fn driver_function<F: Copy>(name: &str) -> Option<F> {
+    let driver = load_driver().ok()?;
+    // SAFETY: the caller vouches for the type.
+    Some(*unsafe { driver.get(name) }.ok()?)
 }
 
 /// The default stream of GPU `ordinal`, whose buffers may be dropped on any thread.
@@ -257,7 +267,7 @@ impl EventRef<'_> {
     pub(crate) fn nanoseconds_since(self, start: EventRef<'_>) -> DriverResult<i64> {
         // SAFETY: both handles are alive.
         let milliseconds = beside_captures(|| unsafe { result::event::elapsed(start.0, self.0) })?;
-        Ok((f64::from(milliseconds) * 1e6) as i64)
+        Ok((f64::from(milliseconds) * 1e6).round() as i64)
     }
 
     pub(crate) fn record(self, stream: StreamRef<'_>) -> DriverResult<()> {

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{CUdevice, CUfunction, CUresult, CUstream};
 
-use super::cuda::{DriverResult, StreamRef, load_driver};
+use super::cuda::{DriverResult, StreamRef, driver_function};
 use super::device;
 
 /// In PTX that has this instruction, every kernel starts with it.
@@ -32,7 +32,7 @@ struct Config<'a> {
     attribute_count: u32,
 }
 
-/// `cuLaunchKernelEx`, which cudarc binds only for some versions of CUDA.
+/// `cuLaunchKernelEx`.
 #[derive(Clone, Copy)]
 pub(super) struct EarlyLaunch(
     unsafe extern "C" fn(&Config<'_>, CUfunction, *mut *mut c_void, *mut *mut c_void) -> CUresult,
@@ -42,8 +42,8 @@ impl EarlyLaunch {
     /// If `device` and its driver can.
     pub(super) fn of(device: CUdevice) -> DriverResult<Option<Self>> {
         let can = device::major_capability(device)? >= 9 && device::driver_version()? >= DRIVER;
-        // SAFETY: that is the function's type, and the driver is never unloaded.
-        let find = || unsafe { Some(Self(*load_driver().ok()?.get("cuLaunchKernelEx").ok()?)) };
+        // SAFETY: that is the function's type.
+        let find = || unsafe { driver_function("cuLaunchKernelEx").map(Self) };
         Ok(can.then(find).flatten())
     }
 

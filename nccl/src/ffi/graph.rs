@@ -6,7 +6,7 @@ use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{DriverError, result};
 use once_cell::sync::OnceCell;
 
-use super::cuda::{DriverResult, EventRef, StreamRef, beside_captures, load_driver};
+use super::cuda::{DriverResult, EventRef, StreamRef, beside_captures, driver_function};
 
 /// A capture in progress. Dropping it throws away what was captured.
 pub(crate) struct Capture<'a>(StreamRef<'a>);
@@ -91,10 +91,10 @@ impl<'a> CapturePoint<'a> {
             *mut *const sys::CUgraphNode,
             *mut usize,
         ) -> CUresult;
-        // Every driver has this version of the function, but cudarc binds it only for some.
+        // Every driver has this version of the function.
         static GET_INFO: OnceCell<Option<GetInfo>> = OnceCell::new();
-        // SAFETY: that is the function's type, and the driver is never unloaded.
-        let find = || unsafe { Some(*load_driver().ok()?.get("cuStreamGetCaptureInfo_v2").ok()?) };
+        // SAFETY: that is the function's type.
+        let find = || unsafe { driver_function("cuStreamGetCaptureInfo_v2") };
         let get_info =
             (GET_INFO.get_or_init(find)).ok_or(DriverError(CUresult::CUDA_ERROR_NOT_FOUND))?;
 
