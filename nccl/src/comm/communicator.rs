@@ -239,7 +239,11 @@ impl Comm {
     #[track_caller]
     #[inline(always)]
     pub fn run<'a>(&self, operation: impl Operation<'a>) -> Result<()> {
-        self.submit(&mut operation.lower(&self.target.state)?)
+        // The call is large, and `?` would move it.
+        match &mut operation.lower(&self.target.state) {
+            Ok(call) => self.submit(call),
+            Err(error) => Err(error.clone()),
+        }
     }
 
     #[inline]

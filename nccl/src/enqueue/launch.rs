@@ -177,15 +177,17 @@ impl<'e> Launch<'_, 'e> {
         // Before NCCL 2.24, a send or receive reports success while its worker has yet to launch.
         let has_worker = (self.batches.iter()).any(|batch| batch.state().params.has_worker);
         let rounds = entries.iter().map(|entry| entry.rounds).max().unwrap_or(1);
-        let outcome = (0..rounds).try_for_each(|round| {
+        let (mut outcome, mut round) = (Ok(()), 0);
+        while round < rounds && outcome.is_ok() {
             match self.call_nccl(entries, &buffers, guard, is_grouped, round) {
-                Ok(Status::Done) if !has_worker => Ok(()),
+                Ok(Status::Done) if !has_worker => {}
                 other => {
                     let (batches, locks) = (self.batches, &mut *self.locks);
-                    Launch { batches, locks }.launch_result(other, is_grouped)
+                    outcome = Launch { batches, locks }.launch_result(other, is_grouped);
                 }
             }
-        });
+            round += 1;
+        }
         guard.has_launched = !matches!(outcome, Err(Failure::Refused(_)));
         if let Err(error) = self.fence(guard, |own, for_nccl| (for_nccl, own)) {
             guard.is_unordered = true;

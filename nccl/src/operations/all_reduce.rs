@@ -110,8 +110,8 @@ impl<'a> Lower<'a> for AllReduce<'a> {
                 Some(sum) => sum.enqueue(args),
             }
         };
-        let mut call =
-            (validator.call(signature, src, Some(dst), enqueue)?).compound(op.is_compound());
+        let mut call = validator.call(signature, src, Some(dst), enqueue)?;
+        call.is_compound = op.is_compound();
         if let Some(sum) = own_sum {
             sum.prepare(validator, &mut call)?;
         }

@@ -33,7 +33,8 @@ pub(super) struct OwnSum {
 }
 
 impl OwnSum {
-    /// Tells the launch what this needs of it.
+    /// Tells the launch what this needs of it. Unless it is inlined, every all-reduce copies its call.
+    #[inline(always)]
     pub(super) fn prepare<E>(self, validator: Validator<'_>, call: &mut Call<'_, E>) -> Result<()> {
         let comm = validator.comm;
         call.has_peer_kernel = self.path.is_peer_kernel();

@@ -77,7 +77,7 @@ impl History {
         let ring = &mut *lock(&self.ring);
         ring.calls += 1;
         ring.totals.add(signature, 1);
-        let previous = ring.records.back().filter(|_| joins_group);
+        let previous = joins_group.then(|| ring.records.back()).flatten();
         let group = previous.map_or(ring.calls, |previous| previous.group);
         if ring.records.len() == CAPACITY {
             ring.records.pop_front();

@@ -49,6 +49,7 @@ impl StreamTarget {
     }
 
     /// The stream to hand to NCCL.
+    #[inline(always)]
     pub(crate) fn nccl_stream(&self) -> DriverResult<StreamRef<'_>> {
         if self.needs_stand_in() {
             return self.state.private_stream();

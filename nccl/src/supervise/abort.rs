@@ -104,10 +104,11 @@ pub(crate) fn abort_because(state: &Arc<CommState>, reason: &str) {
 /// Passes `checked` on. If it reports the communicator's death, its kernels are cancelled first.
 #[inline(always)]
 pub(crate) fn abort_if_dead(state: &Arc<CommState>, checked: Result<()>) -> Result<()> {
-    if let Err(Error::Dead { cause, .. }) = &checked {
+    let Err(error) = checked else { return Ok(()) };
+    if let Error::Dead { cause, .. } = &error {
         abort(state, Error::clone(cause));
     }
-    checked
+    Err(error)
 }
 
 /// Returns whether this call was the one to begin it.
