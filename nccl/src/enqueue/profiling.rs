@@ -1,9 +1,7 @@
 //! Putting a profile's events around a launch.
 
-use std::sync::Arc;
-
 use super::entry::{Entry, StreamBatch};
-use crate::ffi::cuda::{DriverResult, Event, StreamRef};
+use crate::ffi::cuda::{DriverResult, SharedEvent, StreamRef};
 use crate::profile::Profile;
 use crate::profile::launch::{Begun, Calls};
 
@@ -35,7 +33,7 @@ impl<'e> Timer<'e> {
     pub(super) fn stop(
         self,
         stream: StreamRef<'_>,
-        mark: impl FnOnce(Option<&Arc<Event>>) -> DriverResult<u64>,
+        mark: impl FnOnce(Option<&SharedEvent>) -> DriverResult<u64>,
     ) -> DriverResult<u64> {
         let marker = mark(self.begun.as_ref().map(Begun::end_event))?;
         self.profile.end(self.begun, self.calls, stream, marker);

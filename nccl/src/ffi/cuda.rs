@@ -310,3 +310,28 @@ impl Drop for Event {
         let _ = unsafe { result::event::destroy(self.0.0) };
     }
 }
+
+/// One of several events that were made together, and that last until none is held. They share one
+/// reference count, since a count for each would cost a cache miss whenever another thread had it.
+#[derive(Clone)]
+pub(crate) struct SharedEvent {
+    event: EventRef<'static>,
+    _all: Arc<Vec<Event>>,
+}
+
+impl SharedEvent {
+    pub(crate) fn several(
+        count: usize,
+        make: fn() -> DriverResult<Event>,
+    ) -> DriverResult<impl Iterator<Item = Self>> {
+        let all: Arc<Vec<_>> = Arc::new((0..count).map(|_| make()).collect::<DriverResult<_>>()?);
+        Ok((0..count).map(move |index| Self {
+            event: all[index].0,
+            _all: Arc::clone(&all),
+        }))
+    }
+
+    pub(crate) fn get(&self) -> EventRef<'_> {
+        self.event
+    }
+}

@@ -1,10 +1,9 @@
 //! What is noted of one launch.
 
 use std::panic::Location;
-use std::sync::Arc;
 use std::time::Instant;
 
-use crate::ffi::cuda::{DriverResult, Event, StreamId};
+use crate::ffi::cuda::{DriverResult, Event, SharedEvent, StreamId};
 use crate::operations::signature::{Kind, Signature};
 use crate::types::buffer::Operand;
 
@@ -72,15 +71,18 @@ impl Calls {
 
 /// The timed events on either side of a launch.
 pub(super) struct Events {
-    pub begin: Event,
+    pub begin: SharedEvent,
     /// It is also the launch's marker, which saves a record.
-    pub end: Arc<Event>,
+    pub end: SharedEvent,
 }
 
 impl Events {
-    pub(super) fn new() -> DriverResult<Self> {
-        let (begin, end) = (Event::timed()?, Arc::new(Event::timed()?));
-        Ok(Self { begin, end })
+    pub(super) fn several(count: usize) -> DriverResult<impl Iterator<Item = Self>> {
+        let mut events = SharedEvent::several(2 * count, Event::timed)?;
+        Ok(std::iter::from_fn(move || {
+            let (begin, end) = (events.next()?, events.next()?);
+            Some(Self { begin, end })
+        }))
     }
 }
 
@@ -91,7 +93,7 @@ pub(crate) struct Begun {
 }
 
 impl Begun {
-    pub(crate) fn end_event(&self) -> &Arc<Event> {
+    pub(crate) fn end_event(&self) -> &SharedEvent {
         &self.events.end
     }
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::format::Header;
 use super::launch::{Begun, Calls, Events, Timed};
 use super::writer::Writer;
-use crate::ffi::cuda::{DriverResult, StreamRef};
+use crate::ffi::cuda::StreamRef;
 use crate::os::mutex::lock;
 use crate::types::error::{Error, Result};
 
@@ -37,11 +37,12 @@ impl Profile {
     pub(crate) fn new(dir: &Path, header: Header, idle: StreamRef<'_>) -> Result<Self> {
         let failed =
             |cause| Error::system(format!("starting a profile in {}", dir.display()), cause);
-        let writer = Writer::new(dir, header, idle).map_err(failed)?;
-        let spare = (0..CAPACITY).map(|_| Events::new());
+        let mut spare = Events::several(1 + CAPACITY)?;
+        let first = spare.next().expect("there are several");
+        let writer = Writer::new(dir, header, first, idle).map_err(failed)?;
         Ok(Self {
             lists: Mutex::new(Lists {
-                spare: spare.collect::<DriverResult<_>>()?,
+                spare: spare.collect(),
                 pending: VecDeque::with_capacity(CAPACITY),
                 barriers: 0,
                 untimed: 0,

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::format::{Header, Row, Site};
 use super::launch::{Events, Timed};
-use crate::ffi::cuda::{Event, StreamId, StreamRef};
+use crate::ffi::cuda::{SharedEvent, StreamId, StreamRef};
 
 /// Beyond so many, sites and streams that come again are given new numbers.
 const MOST_REMEMBERED: usize = 4096;
@@ -44,13 +44,17 @@ impl<T: Clone + Eq + std::hash::Hash> Numbers<T> {
 
 impl Writer {
     /// `idle` is a stream of the current context. The header's `start` is filled in.
-    pub(super) fn new(dir: &Path, mut header: Header, idle: StreamRef<'_>) -> io::Result<Self> {
+    pub(super) fn new(
+        dir: &Path,
+        mut header: Header,
+        events: Events,
+        idle: StreamRef<'_>,
+    ) -> io::Result<Self> {
         let name = format!(
             "nccl-profile-{}-rank{}.jsonl",
             header.communicator, header.rank
         );
         let file = fs::create_dir_all(dir).and_then(|()| File::create(dir.join(name)))?;
-        let events = Events::new().map_err(io::Error::other)?;
         let recorded = events.begin.get().record(idle);
         (recorded.and_then(|()| idle.synchronize())).map_err(io::Error::other)?;
         let mut writer = Self {
@@ -71,7 +75,7 @@ impl Writer {
 
     /// The launch has ended. Returns the events of the one before it.
     pub(super) fn write(&mut self, launch: Timed) -> io::Result<Events> {
-        let between = |start: &Event, end: &Event| {
+        let between = |start: &SharedEvent, end: &SharedEvent| {
             (end.get().nanoseconds_since(start.get())).map_err(io::Error::other)
         };
         let (events, calls) = (launch.begun.events, launch.calls);

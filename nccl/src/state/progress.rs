@@ -11,7 +11,7 @@ use std::time::Duration;
 use cudarc::driver::CudaStream;
 use smallvec::SmallVec;
 
-use crate::ffi::cuda::{DriverResult, Event, StreamId, StreamRef, beside_captures};
+use crate::ffi::cuda::{DriverResult, Event, SharedEvent, StreamId, StreamRef, beside_captures};
 use crate::os::clock::Moment;
 use crate::os::mutex::lock;
 
@@ -25,7 +25,7 @@ const RESERVE: usize = 8;
 const CAPACITY: usize = 2048;
 
 struct Marker {
-    event: Arc<Event>,
+    event: SharedEvent,
     /// The event is a profile's, which records it again only once this marker has passed.
     is_lent: bool,
     /// Markers with the same stream fire in the order of their numbers. A wait's has none, because
@@ -49,7 +49,7 @@ struct Markers {
     passed: u64,
     pending: VecDeque<Marker>,
     /// The driver is fastest if events are always used in the same order.
-    spare: VecDeque<Arc<Event>>,
+    spare: VecDeque<SharedEvent>,
     /// Each stream with its last marker, until that fires. cudarc stops ordering frees once a
     /// context's last extra stream is dropped, work pending or not.
     streams: Vec<(Arc<CudaStream>, u64)>,
@@ -217,10 +217,10 @@ impl Progress {
         stream: StreamRef<'_>,
         keep: &Arc<CudaStream>,
         sequence: Option<u64>,
-        lent: Option<&Arc<Event>>,
+        lent: Option<&SharedEvent>,
     ) -> DriverResult<u64> {
         let event = match lent {
-            Some(event) => event.get().record(stream).map(|()| Arc::clone(event))?,
+            Some(event) => event.get().record(stream).map(|()| event.clone())?,
             None => self.record(stream, RESERVE)?,
         };
         let (stream, mut markers) = (Some(stream.id()), lock(&self.markers));
@@ -240,13 +240,13 @@ impl Progress {
 
     /// Makes `stream` wait for all launches so far. The handle must be locked.
     pub(crate) fn follow_launches(&self, stream: StreamRef<'_>) -> DriverResult<()> {
-        let mut last: SmallVec<[(StreamId, Arc<Event>); 4]> = SmallVec::new();
+        let mut last: SmallVec<[(StreamId, SharedEvent); 4]> = SmallVec::new();
         for marker in lock(&self.markers).pending.iter().rev() {
             if let Some(id) = marker
                 .stream
                 .filter(|id| last.iter().all(|(known, _)| known != id))
             {
-                last.push((id, Arc::clone(&marker.event)));
+                last.push((id, marker.event.clone()));
             }
         }
         last.iter()
@@ -270,7 +270,7 @@ impl Progress {
     }
 
     #[inline(always)]
-    fn record(&self, stream: StreamRef<'_>, reserve: usize) -> DriverResult<Arc<Event>> {
+    fn record(&self, stream: StreamRef<'_>, reserve: usize) -> DriverResult<SharedEvent> {
         loop {
             let mut markers = lock(&self.markers);
             let event = (markers.spare.len() > reserve).then(|| markers.spare.pop_front());
@@ -284,9 +284,10 @@ impl Progress {
 
     fn replenish(&self) -> DriverResult<()> {
         self.refresh()?;
-        while lock(&self.markers).spare.len() < BATCH {
-            let event = Arc::new(Event::new()?);
-            lock(&self.markers).spare.push_back(event);
+        let missing = BATCH.saturating_sub(lock(&self.markers).spare.len());
+        if missing > 0 {
+            let events = SharedEvent::several(missing, Event::new)?;
+            lock(&self.markers).spare.extend(events);
         }
         Ok(())
     }
@@ -298,7 +299,7 @@ impl Progress {
             return Ok(true);
         };
         // If it is reused meanwhile the marker has passed, which the next look shows.
-        let event = Arc::clone(&markers.pending[index as usize].event);
+        let event = markers.pending[index as usize].event.clone();
         drop(markers);
         beside_captures(|| event.get().has_fired())
     }
