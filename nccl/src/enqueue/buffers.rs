@@ -150,8 +150,8 @@ impl<'g, S: Storage> BufferGuard<'g, S> {
     /// Comes just before the kernels. The release stops them.
     #[inline(always)]
     pub(super) fn start_timers(&mut self, entries: &[Entry<'_, '_>]) {
-        if (self.batches.iter()).any(|batch| batch.state().profile.is_some()) {
-            for batch in self.batches {
+        if (S::counted(self.batches).iter()).any(|batch| batch.state().profile.is_some()) {
+            for batch in S::counted(self.batches) {
                 // If this fails, so does the record.
                 let _ = self.bind(batch.target);
                 self.timers.push(Timer::start(batch, entries));
@@ -216,7 +216,7 @@ impl<'g, S: Storage> BufferGuard<'g, S> {
             *memory = None;
         }
         // The markers come first, since a use can make the stream wait for another reader.
-        for (index, batch) in self.batches.iter().enumerate() {
+        for (index, batch) in S::counted(self.batches).iter().enumerate() {
             if !batch.is_capturing {
                 let failed = |error| Box::new(batch.state().origin(batch.name).cuda(error));
                 outcome = outcome.and(self.mark(index).map(drop).map_err(failed));
@@ -225,7 +225,7 @@ impl<'g, S: Storage> BufferGuard<'g, S> {
         for buffer in &*self.uses {
             outcome = outcome.and(self.release_use(buffer, self.batches[0].name));
         }
-        for batch in std::mem::take(&mut self.batches) {
+        for batch in S::counted(std::mem::take(&mut self.batches)) {
             batch.state().progress.leave_launch();
         }
         outcome

@@ -142,6 +142,12 @@ impl<T, const N: usize> List<T> for ArrayVec<T, N> {
 pub(super) trait Storage {
     type PerEntry<T>: List<T>;
     type PerBuffer<T>: List<T>;
+
+    /// Returns `batches`, which is not empty. If it knows their number, the compiler removes the loops.
+    #[inline(always)]
+    fn counted<T>(batches: &[T]) -> &[T] {
+        batches
+    }
 }
 
 /// For a lone call, which must not allocate.
@@ -150,6 +156,11 @@ pub(super) struct Stack;
 impl Storage for Stack {
     type PerEntry<T> = ArrayVec<T, 1>;
     type PerBuffer<T> = ArrayVec<T, INLINE_BUFFERS>;
+
+    #[inline(always)]
+    fn counted<T>(batches: &[T]) -> &[T] {
+        &batches[..1]
+    }
 }
 
 pub(super) struct Heap;

@@ -52,8 +52,7 @@ fn launch<S: Storage>(entries: &mut [Entry<'_, '_>]) -> Result<()> {
     if batches.is_empty() {
         return Ok(());
     }
-    // This tells the compiler that a lone call has one batch.
-    let len = batches.len().min(entries.len());
+    let len = S::counted(&batches).len();
     let batches = &mut batches[..len];
 
     let mut locks = S::PerEntry::<HandleGuard<'_>>::default();
@@ -177,6 +176,7 @@ impl<'e> Launch<'_, 'e> {
         // Before NCCL 2.24, a send or receive reports success while its worker has yet to launch.
         let has_worker = (self.batches.iter()).any(|batch| batch.state().params.has_worker);
         let rounds = entries.iter().map(|entry| entry.rounds).max().unwrap_or(1);
+        // As a closure, this is not inlined.
         let (mut outcome, mut round) = (Ok(()), 0);
         while round < rounds && outcome.is_ok() {
             match self.call_nccl(entries, &buffers, guard, is_grouped, round) {

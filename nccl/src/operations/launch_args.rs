@@ -150,7 +150,7 @@ impl LaunchArgs<'_> {
     ///
     /// NCCL copies a custom operator as it queues a call, so the handle can end here and no user
     /// ever holds a stale one. Such a call is compound.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_operator(
         &self,
         operator: Operator,

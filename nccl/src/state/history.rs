@@ -67,7 +67,7 @@ impl History {
     }
 
     /// Returns the call's sequence number. It may be in one group with the call before it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(
         &self,
         signature: &Signature,

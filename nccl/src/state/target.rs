@@ -58,7 +58,7 @@ impl StreamTarget {
     }
 
     /// Checks the stream's GPU, binds its context, and tells whether it is capturing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_capturing(&self, operation: &'static str) -> Result<bool> {
         let state = &self.state;
         state.same_device(operation, "stream", self.cudarc_stream.context())?;
