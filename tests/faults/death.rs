@@ -115,15 +115,16 @@ pub fn at_a_random_moment(member: &mut Member) -> Result {
 pub fn at_a_random_moment_of_start_up(member: &mut Member) -> Result {
     let id = member.share_id(UniqueId::new)?;
     let fault = kill_a_random_rank(member, if member.world.is_emulated() { 10 } else { 500 });
-    let result = member
-        .init(&Comm::builder().timeout(DEADLINE), &id)
-        .and_then(|comm| {
-            member.world.note(note::STUCK);
-            work(member, &comm)
-        });
-    match fault {
-        Some(fault) => drop(member.error_since(fault, result)),
-        None => park_forever(),
-    }
+    let joined = member.init(&Comm::builder().timeout(DEADLINE), &id);
+    let result = joined.as_ref().map_err(Error::clone).and_then(|comm| {
+        member.world.note(note::STUCK);
+        work(member, comm)
+    });
+    let Some(fault) = fault else { park_forever() };
+    member.error_since(fault, result);
+    // It waits for the abort once more, which a call that is still connecting holds up.
+    let start = Instant::now();
+    drop(joined);
+    member.in_time("dropped", start);
     Ok(())
 }
