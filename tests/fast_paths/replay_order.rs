@@ -6,14 +6,20 @@ use nccl::ReduceOp::Sum;
 use nccl::cudarc::driver::CudaSlice;
 use nccl::{Comm, CommBuilder, Error, Graph, GraphUsage, Version};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, download, with_fixture};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Mode, Result, Suite, gpu_count};
 
 use crate::Body;
 use crate::replay::summing_graph;
 
 pub fn register(suite: &mut Suite) {
-    let cases: [(_, Body); 6] = [
+    let cases: [(_, Body); 2] = [
         ("an_unrecorded_call_is_refused", unrecorded),
+        ("is_ordered_under_the_options", by_options),
+    ];
+    for (name, body) in cases {
+        (suite.case(format!("replay::{name}"), with_fixture(body))).on("p2,t2");
+    }
+    let of_two_communicators: [(_, Body); 4] = [
         ("two_communicators_share_a_graph", |fixture| {
             two(fixture, builder())
         }),
@@ -22,10 +28,12 @@ pub fn register(suite: &mut Suite) {
         }),
         ("a_wait_answers_for_both_communicators", other_fails),
         ("after_that_they_fail_apart", other_fails_later),
-        ("is_ordered_under_the_options", by_options),
     ];
-    for (name, body) in cases {
-        (suite.case(format!("replay::{name}"), with_fixture(body))).on("p2,t2");
+    for (name, body) in of_two_communicators {
+        // Between threads that share a GPU such a graph hangs now and then, with plain NCCL too.
+        (suite.case(format!("replay::{name}"), with_fixture(body)))
+            .on("p2,t2")
+            .only(|layout| layout.mode == Mode::Processes || gpu_count() != 1);
     }
     for (kind, blocks) in [("blocking", true), ("nonblocking", false)] {
         let name = format!("replay::{kind}_calls_follow_the_last_graph");

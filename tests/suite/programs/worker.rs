@@ -9,7 +9,7 @@ use nccl_harness::fixture::{Team, deadline};
 use nccl_harness::{Layout, Outcome, Rank, Result, World};
 
 use super::execute::Executor;
-use super::program::Program;
+use super::program::{Launch, Program};
 use super::settings::{LOW_LATENCY_SEEDS, builder_for, layout_for, policy};
 
 pub const SCRIPT: &str = "programs::worker";
@@ -145,11 +145,16 @@ pub fn script(rank: &mut Rank) -> Result {
         assert_eq!(comm.all_reduce_paths().why_not, None);
     }
     let mut executor = ManuallyDrop::new(Executor::new(&team, &comm, &side, &programs)?);
+    let mut warm_up = None;
     if team.shares_context() && !rank.is_emulated() {
         team.between_barriers(|| fill_pool(&team))?;
+        // These ranks hang now and then if their first use of the arenas is in a group.
+        let alone = |first: &Program| first.steps().copied().map(Launch::direct).collect();
+        warm_up = programs.first().map(alone).map(Program);
     }
     let memory = executor.describe_memory();
     rank.note(&format!("NCCL {}, memory {memory}", nccl::version()?));
+    warm_up.map_or(Ok(()), |program| executor.run(&program))?;
     for program in &programs {
         // So that no rank fails in this program before all have noted the one before.
         team.barrier();
