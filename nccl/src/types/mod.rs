@@ -1,5 +1,6 @@
 //! Plain values: errors, element types, operators, ids and buffers. Nothing here communicates.
 
+pub(crate) mod agreement;
 pub(crate) mod buffer;
 pub(crate) mod differences;
 pub(crate) mod digest;
