@@ -5,7 +5,7 @@ use std::cell::Cell;
 
 use nccl::ReduceOp;
 use nccl_harness::fixture::{Fixture, with_fixture, without_tracking};
-use nccl_harness::{Result, Suite, runs_peer_kernels};
+use nccl_harness::{Result, Suite};
 
 thread_local!(static COUNT: Cell<usize> = const { Cell::new(0) });
 
@@ -47,7 +47,7 @@ pub fn register(suite: &mut Suite) {
             with_fixture(a_call_makes_none),
         )
         .env("NCCL_RS_FORCE_PATH", "one-shot")
-        .only(|layout| runs_peer_kernels(layout.ranks))
+        .needs_peer_kernels()
         .on("t2");
 }
 

@@ -10,7 +10,7 @@ use nccl::{Comm, DataType, Element, Error, Graph, PreMulSum, RawBuffer, ReduceOp
 use nccl_harness::fixture::{
     Fixture, assert_fails, builder, download, with_fixture, without_tracking,
 };
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
@@ -59,7 +59,7 @@ pub fn register(suite: &mut Suite) {
         )
         .env("NCCL_EMULATOR_FAIL", "ncclBroadcast=3")
         .on("t2")
-        .emulator_only();
+        .emulator_only(why::INJECTS);
     suite
         .case("fusion::a_dead_communicator_refuses", with_fixture(dead))
         .on("p1");

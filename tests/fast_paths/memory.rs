@@ -6,7 +6,7 @@ use nccl::cudarc::driver::DriverError;
 use nccl::cudarc::driver::sys::CUresult;
 use nccl::{Comm, Error, MemoryKind, ReduceOp, Version};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, download, with_fixture};
-use nccl_harness::{Mode, Result, Suite};
+use nccl_harness::{Mode, Result, Suite, why};
 
 pub const KINDS: [MemoryKind; 3] = [
     MemoryKind::Plain,
@@ -47,14 +47,14 @@ pub fn register(suite: &mut Suite) {
             with_fixture(late_release),
         )
         .on("p2,t2")
-        .emulator_only();
+        .emulator_only(why::FREE_MEMORY);
     suite
         .case(
             "memory::an_error_from_a_drop_is_returned",
             with_fixture(deferred_error),
         )
         .on("p1")
-        .emulator_only();
+        .emulator_only(why::HOST_ONLY);
     for version in ["2.15.5", "2.21.5"] {
         suite
             .case(
@@ -63,7 +63,7 @@ pub fn register(suite: &mut Suite) {
             )
             .on("t2")
             .env("NCCL_EMULATOR_VERSION", version)
-            .emulator_only();
+            .emulator_only(why::OTHER_RELEASE);
     }
     suite
         .case("memory::works_without_blocking", with_fixture(every_kind))

@@ -4,19 +4,23 @@ use nccl::{MemoryKind, Version};
 use nccl_harness::fixture::{Fixture, assert_fails, download, with_fixture};
 use nccl_harness::{Result, Suite};
 
+const SINCE: Version = Version::new(2, 29, 2);
+
 pub fn register(suite: &mut Suite) {
     suite
         .case("one_sided::bad_input_is_refused", with_fixture(bad_input))
         .on("t2");
     suite
         .case("one_sided::a_put_reaches_the_next_rank", with_fixture(ring))
-        .on("t2,t4");
+        .on("t2,t4")
+        .needs_nccl(SINCE);
     suite
         .case(
             "one_sided::other_ranks_may_be_idle",
             with_fixture(idle_ranks),
         )
         .on("t4")
+        .needs_nccl(SINCE)
         .env("NCCL_EMULATOR_VERSION", "2.30.7");
 }
 
@@ -30,11 +34,6 @@ fn ring(fixture: &Fixture) -> Result {
     let dst = comm.alloc::<u32>(8, MemoryKind::Window)?;
     comm.stream()
         .memcpy_htod(&[comm.rank() as u32 + 1; 4], &mut src.as_view_mut())?;
-    if nccl::version()? < Version::new(2, 29, 2) {
-        // SAFETY: the call is refused.
-        assert_fails(unsafe { comm.signal(next) }, "needs NCCL 2.29.2");
-        return Ok(());
-    }
     // SAFETY: nothing touches `dst` before the wait, which matches both signals.
     fixture.together(comm, || unsafe {
         comm.put_signal(&src, &dst, 3, next)?;
@@ -50,9 +49,6 @@ fn ring(fixture: &Fixture) -> Result {
 }
 
 fn idle_ranks(fixture: &Fixture) -> Result {
-    if nccl::version()? < Version::new(2, 29, 2) {
-        return fixture.world.skip("one-sided operations need NCCL 2.29.2");
-    }
     let comm = &*fixture.comm;
     let mut window = comm.alloc::<u32>(1, MemoryKind::Window)?;
     (comm.stream()).memcpy_htod(&[comm.rank() as u32], &mut window.as_view_mut())?;
@@ -75,7 +71,7 @@ fn bad_input(fixture: &Fixture) -> Result {
     let window = comm.alloc::<u32>(8, MemoryKind::Window)?;
     let plain = comm.alloc::<u32>(8, MemoryKind::Plain)?;
     let or_too_old = |words| {
-        if nccl::version().is_ok_and(|loaded| loaded < Version::new(2, 29, 2)) {
+        if nccl::version().is_ok_and(|loaded| loaded < SINCE) {
             "needs NCCL"
         } else {
             words

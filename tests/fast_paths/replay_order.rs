@@ -11,6 +11,9 @@ use nccl_harness::{Mode, Result, Suite, gpu_count};
 use crate::Body;
 use crate::replay::summing_graph;
 
+const HANGS: &str =
+    "a graph on two communicators can hang threads that share a GPU, with plain NCCL too";
+
 pub fn register(suite: &mut Suite) {
     let cases: [(_, Body); 2] = [
         ("an_unrecorded_call_is_refused", unrecorded),
@@ -30,10 +33,11 @@ pub fn register(suite: &mut Suite) {
         ("after_that_they_fail_apart", other_fails_later),
     ];
     for (name, body) in of_two_communicators {
-        // Between threads that share a GPU such a graph hangs now and then, with plain NCCL too.
         (suite.case(format!("replay::{name}"), with_fixture(body)))
             .on("p2,t2")
-            .only(|layout| layout.mode == Mode::Processes || gpu_count() != 1);
+            .not_on(HANGS, |layout| {
+                layout.mode == Mode::Threads && gpu_count() == 1
+            });
     }
     for (kind, blocks) in [("blocking", true), ("nonblocking", false)] {
         let name = format!("replay::{kind}_calls_follow_the_last_graph");

@@ -2,7 +2,7 @@
 
 use nccl::{MemoryKind, ReduceOp};
 use nccl_harness::fixture::{Fixture, assert_same, download, terms_of, with_fixture};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
 use crate::memory::KINDS;
 
@@ -15,7 +15,7 @@ pub fn register(suite: &mut Suite) {
         "sharding::a_prefetch_overlaps_another_buckets_work",
         with_fixture(prefetch),
     ))
-    .emulator_only()
+    .emulator_only(why::INJECTS)
     .on("t2");
 }
 

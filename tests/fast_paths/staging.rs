@@ -5,7 +5,7 @@ use nccl::{Comm, CommBuffer, CtaPolicy, Graph, MemoryKind, Version};
 use nccl_harness::fixture::{
     Fixture, assert_fails, assert_same, builder, download, terms_of, with_fixture,
 };
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
 use crate::Body;
 use crate::memory::KINDS;
@@ -26,7 +26,7 @@ pub fn register(suite: &mut Suite) {
         for version in ["2.24.3", "2.28.3"] {
             (suite.case(format!("staging::{name}_on_{version}"), with_fixture(body)))
                 .env("NCCL_EMULATOR_VERSION", version)
-                .emulator_only()
+                .emulator_only(why::OTHER_RELEASE)
                 .on("t2");
         }
     }

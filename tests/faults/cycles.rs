@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use nccl::{Comm, ReduceOp, Watchdog};
-use nccl_harness::{Layout, Mode, Result, Suite, World};
+use nccl_harness::{Layout, Mode, Result, Suite, World, why};
 
 use crate::member::{self, Member, cancels_slowly, pause};
 use crate::series::{GPU, Placement, hang_limit, run_script, wait_until_alone};
@@ -61,7 +61,10 @@ pub fn register(suite: &mut Suite) {
         suite.script(name, move |rank| member::run_scenario(rank, name, scenario));
     }
     suite.fault("cycles", drive).on("p2");
-    suite.fault("cycles", drive).on("t2").emulator_only();
+    suite
+        .fault("cycles", drive)
+        .on("t2")
+        .emulator_only(why::SLOW);
 }
 
 /// CUDA tells only the whole GPU's memory use, so no other world may run while that is read.

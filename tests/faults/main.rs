@@ -20,7 +20,7 @@ mod recovery;
 mod series;
 mod watchdog;
 
-use nccl_harness::Suite;
+use nccl_harness::{Suite, why};
 
 use series::Placement::{Hosts, OneHost, Threads};
 use series::{Series, scenarios};
@@ -138,7 +138,7 @@ fn main() -> std::process::ExitCode {
         watchdog::a_blocked_launch_ends_the_process,
     ];
     Series::new("rare", Threads, scenarios)
-        .emulator_only()
+        .emulator_only(why::SLOW)
         .register(&mut suite);
 
     let mut scenarios = scenarios![
@@ -146,7 +146,7 @@ fn main() -> std::process::ExitCode {
         blocked::a_first_call_that_waits_times_out,
     ];
     Series::new("blocked", Threads, scenarios.clone())
-        .emulator_only()
+        .emulator_only("a blocked launch can hold up the other threads that share a GPU")
         .register(&mut suite);
     scenarios.extend(scenarios![
         blocked::a_wait_times_out_behind_a_full_queue,
@@ -178,7 +178,7 @@ fn main() -> std::process::ExitCode {
     for version in ["2.26.2", "2.28.3"] {
         Series::new(&format!("changes_on_{version}"), Hosts, changes.clone())
             .env("NCCL_EMULATOR_VERSION", version)
-            .emulator_only()
+            .emulator_only(why::OTHER_RELEASE)
             .register(&mut suite);
     }
     let scenarios = scenarios![
@@ -187,7 +187,7 @@ fn main() -> std::process::ExitCode {
         recovery::shrink_fails_after_a_death_on_another_host,
     ];
     Series::new("failed_changes", Hosts, scenarios)
-        .emulator_only()
+        .emulator_only(why::INJECTS)
         .register(&mut suite);
 
     let scenarios = scenarios![
@@ -228,12 +228,12 @@ fn main() -> std::process::ExitCode {
     Series::new("more_low_latency", OneHost, scenarios)
         .force_path("one-shot")
         .spares(2)
-        .emulator_only()
+        .emulator_only(why::SLOW)
         .register(&mut suite);
 
     let leak = scenarios![cycles::failed_host_collectives_keep_no_memory];
     Series::new("leaks", Threads, leak.clone())
-        .emulator_only()
+        .emulator_only(why::FREE_MEMORY)
         .register(&mut suite);
     // CUDA tells only the whole GPU's memory use, so this joins a series that runs alone.
     let scenarios = [leak, scenarios![recovery::regroup_without_rank_0]].concat();

@@ -4,12 +4,9 @@ use std::os::unix::process::ExitStatusExt;
 use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
-use nccl_harness::{
-    Layout, Outcome, Result, SIGKILL, SIGSTOP, Suite, World, fits_one_host, gpu_count,
-    runs_peer_kernels,
-};
+use nccl_harness::{Layout, Outcome, Result, SIGKILL, SIGSTOP, Suite, World, gpu_count};
 
-use crate::member::{self, Member, TEAM, bound};
+use crate::member::{self, Member, bound};
 
 pub type Scenario = (&'static str, fn(&mut Member) -> Result);
 
@@ -75,7 +72,7 @@ pub struct Series {
     spares: usize,
     env: Vec<(String, String)>,
     is_alone: bool,
-    is_emulator_only: bool,
+    why_emulator_only: Option<&'static str>,
 }
 
 impl Series {
@@ -92,7 +89,7 @@ impl Series {
             spares: 0,
             env: Vec::new(),
             is_alone: false,
-            is_emulator_only: false,
+            why_emulator_only: None,
         }
     }
 
@@ -118,8 +115,8 @@ impl Series {
         self
     }
 
-    pub fn emulator_only(mut self) -> Self {
-        self.is_emulator_only = true;
+    pub fn emulator_only(mut self, reason: &'static str) -> Self {
+        self.why_emulator_only = Some(reason);
         self
     }
 
@@ -131,7 +128,7 @@ impl Series {
                 member::run_scenario(rank, &script, scenario)
             });
         }
-        let (placement, is_emulator_only) = (self.placement, self.is_emulator_only);
+        let (placement, why_emulator_only) = (self.placement, self.why_emulator_only);
         let has_path = (self.env.iter()).any(|(name, _)| name == "NCCL_RS_FORCE_PATH");
         let test = suite
             .fault(self.name.clone(), move |layout| self.run(layout.ranks))
@@ -139,11 +136,14 @@ impl Series {
                 "t4"
             } else {
                 "p3"
-            })
-            .only(move |_| placement != Placement::OneHost || fits_one_host(TEAM))
-            .only(move |layout| !has_path || runs_peer_kernels(layout.ranks));
-        if is_emulator_only {
-            test.emulator_only();
+            });
+        if let Some(reason) = why_emulator_only {
+            test.emulator_only(reason);
+        }
+        if has_path {
+            test.needs_peer_kernels();
+        } else if placement == Placement::OneHost {
+            test.needs_one_host();
         }
     }
 

@@ -6,7 +6,7 @@ use std::thread::{sleep, spawn};
 use std::time::Duration;
 
 use nccl::launch::{FileRendezvous, LaunchError, Meeting, Rendezvous};
-use nccl_harness::Suite;
+use nccl_harness::{Suite, why};
 
 use crate::endpoint::{Attempt, Endpoint, LONG_DEADLINE, agreed, failure, fake_id, start_rank};
 
@@ -53,7 +53,7 @@ pub fn register(suite: &mut Suite) {
             check(Endpoint::new(kind));
             Ok(())
         });
-        test.emulator_only();
+        test.emulator_only(why::HOST_ONLY);
     };
     for kind in Endpoint::KINDS {
         everywhere

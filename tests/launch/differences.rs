@@ -1,6 +1,6 @@
 //! Ranks that differ in NCCL version, checking mode or variables.
 
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
 use crate::endpoint::Endpoint;
 use crate::job::{Job, command};
@@ -13,7 +13,7 @@ pub fn register(suite: &mut Suite) {
         let name = format!("{kind}::differences::{name}");
         suite
             .test(name, move || test(&Endpoint::new(kind)))
-            .emulator_only();
+            .emulator_only(why::OTHER_RELEASE);
     };
     for kind in Endpoint::KINDS {
         add(kind, "every_rank_gets_the_error", every_rank_gets_the_error);

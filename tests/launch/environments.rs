@@ -4,7 +4,7 @@ use std::net::{TcpListener, TcpStream};
 use std::thread::sleep;
 use std::time::Duration;
 
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
 use crate::endpoint::free_port;
 use crate::job::Job;
@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
     let mut add = |name: &str, test: fn() -> Result| {
         suite
             .test(format!("environments::{name}"), test)
-            .emulator_only();
+            .emulator_only(why::OTHER_MACHINE);
     };
     add(
         "only_rank_0_is_told_localhost",

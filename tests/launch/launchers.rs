@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use nccl_harness::{Result, Suite, example_path, skip};
+use nccl_harness::{Result, Suite, example_path, skip, why};
 
 use crate::job::{Job, command};
 use crate::rank_program::FLAG;
@@ -57,21 +57,21 @@ pub fn register(suite: &mut Suite) {
     let children = move || launcher.all_finish(2, "each_has_a_child");
     suite
         .test("open_mpi::children_may_form_a_named_job", children)
-        .emulator_only();
+        .emulator_only(why::OTHER_MACHINE);
     let launcher = open_mpi.clone();
     let joins = move || launcher.all_finish(2, "spawn_each");
     suite
         .test("open_mpi::spawning_joins_the_launcher", joins)
-        .emulator_only();
+        .emulator_only(why::OTHER_MACHINE);
     let nested = move || mpich.all_finish(2, "rank_0_runs_mpiexec");
     suite
         .test("mpich::a_rank_may_run_mpiexec", nested)
-        .emulator_only();
+        .emulator_only(why::OTHER_MACHINE);
     suite
         .test("open_mpi::without_libpmix", move || {
             without_libpmix(&open_mpi)
         })
-        .emulator_only();
+        .emulator_only(why::OTHER_MACHINE);
 }
 
 fn register_one(suite: &mut Suite, name: &str, launcher: &Launcher) {
@@ -116,7 +116,7 @@ fn register_one(suite: &mut Suite, name: &str, launcher: &Launcher) {
         let launcher = launcher.clone();
         suite
             .test(format!("{name}::{check_name}"), move || check(&launcher))
-            .emulator_only();
+            .emulator_only(why::OTHER_MACHINE);
     }
 }
 

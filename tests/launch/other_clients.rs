@@ -7,7 +7,7 @@ use std::thread::{sleep, spawn};
 use std::time::Duration;
 
 use nccl::launch::TcpRendezvous;
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
 use crate::endpoint::{LONG_DEADLINE, SharedRendezvous, agreed, failure, free_address, start_rank};
 
@@ -17,19 +17,19 @@ pub fn register(suite: &mut Suite) {
             "tcp::junk_and_silence_do_not_disturb",
             junk_and_silence_do_not_disturb,
         )
-        .emulator_only();
+        .emulator_only(why::HOST_ONLY);
     suite
         .test(
             "tcp::another_job_is_turned_away",
             another_job_is_turned_away,
         )
-        .emulator_only();
+        .emulator_only(why::HOST_ONLY);
     suite
         .test(
             "tcp::a_port_held_by_another_program_is_named",
             a_port_held_by_another_program_is_named,
         )
-        .emulator_only();
+        .emulator_only(why::HOST_ONLY);
 }
 
 fn tcp(address: &str, job: &str, secret: &str) -> SharedRendezvous {

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use nccl::launch::LaunchError;
-use nccl_harness::{Result, Suite, example_path};
+use nccl_harness::{Result, Suite, example_path, why};
 
 use crate::endpoint::{Endpoint, LONG_DEADLINE, agreed, failure, free_port, start_rank};
 use crate::job::{Job, command};
@@ -38,36 +38,37 @@ pub fn register(suite: &mut Suite) {
         };
         suite
             .test(format!("alone::{example}"), alone)
-            .emulator_only();
+            .emulator_only(why::OTHER_MACHINE);
     }
     suite
         .test("plain::master_address_and_port", master_address_and_port)
-        .emulator_only();
+        .emulator_only(why::OTHER_MACHINE);
     suite
         .test(
             "plain::a_slurm_step_on_two_nodes",
             a_slurm_step_on_two_nodes,
         )
-        .emulator_only();
+        .emulator_only(why::OTHER_MACHINE);
     suite
         .test("plain::more_ranks_than_gpus", more_ranks_than_gpus)
-        .emulator_only();
+        .emulator_only(why::OTHER_MACHINE);
     suite
         .test(
             "plain::a_descriptor_that_was_not_inherited",
             a_descriptor_that_was_not_inherited,
         )
-        .emulator_only();
+        .emulator_only(why::HOST_ONLY);
     suite
         .test("tcp::too_few_open_files", too_few_open_files)
-        .emulator_only();
+        .emulator_only(why::HOST_ONLY);
     for kind in Endpoint::KINDS {
         let test = move || time_stopped_does_not_count(kind);
-        (suite.test(format!("{kind}::time_stopped_does_not_count"), test)).emulator_only();
+        (suite.test(format!("{kind}::time_stopped_does_not_count"), test))
+            .emulator_only(why::HOST_ONLY);
         for (name, is_last) in [("first", false), ("last", true)] {
             let name = format!("{kind}::a_waiting_rank_is_restarted_{name}");
             let test = move || a_waiting_rank_is_restarted(kind, is_last);
-            suite.test(name, test).emulator_only();
+            suite.test(name, test).emulator_only(why::HOST_ONLY);
         }
     }
     for kind in ["tcp", "file"] {
@@ -76,7 +77,7 @@ pub fn register(suite: &mut Suite) {
                 format!("{kind}::a_killed_job_leaves_nothing_to_take"),
                 move || after_a_killed_job(kind),
             )
-            .emulator_only();
+            .emulator_only(why::HOST_ONLY);
     }
 }
 

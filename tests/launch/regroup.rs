@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nccl::cudarc::driver::CudaContext;
 use nccl::launch::{FileRendezvous, LaunchError, TcpRendezvous};
 use nccl::{Comm, UniqueId};
-use nccl_harness::{Layout, Outcome, Rank, Result, SIGKILL, Suite, World};
+use nccl_harness::{Layout, Outcome, Rank, Result, SIGKILL, Suite, World, why};
 
 use crate::endpoint::{LONG_DEADLINE, free_address, launch_error};
 use crate::rank_program::count_ranks;
@@ -40,7 +40,7 @@ pub fn register(suite: &mut Suite) {
             suite
                 .case(format!("regroup::{kind}::{name}"), body)
                 .on("p3")
-                .emulator_only();
+                .emulator_only(why::SLOW);
         }
         let script = format!("outlive_rank_0::{kind}");
         suite.script(&script, move |rank| outlive_rank_0(rank, kind));
@@ -57,7 +57,7 @@ pub fn register(suite: &mut Suite) {
             a_port_that_a_connection_holds_is_named,
         )
         .on("p1")
-        .emulator_only();
+        .emulator_only(why::HOST_ONLY);
 }
 
 /// A communicator of the whole world, and where its survivors meet.

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use nccl::Comm;
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
 use crate::job::Job;
 use crate::plain::program;
@@ -20,8 +20,8 @@ pub fn register(suite: &mut Suite) {
         false => all_finish("spawn_threads"),
     };
     suite.test("spawn::threads_share_a_gpu", threads);
-    (suite.test("spawn::a_process_for_each_gpu", each_gpu)).emulator_only();
-    (suite.test("spawn::the_list_chooses_the_gpus", listed_gpus)).emulator_only();
+    (suite.test("spawn::a_process_for_each_gpu", each_gpu)).emulator_only(why::OTHER_MACHINE);
+    (suite.test("spawn::the_list_chooses_the_gpus", listed_gpus)).emulator_only(why::OTHER_MACHINE);
     for (how, status) in [
         ("errs", 1),
         ("panics", 101),

@@ -6,7 +6,7 @@ use nccl::AllReducePath::{self, Nccl, OneShot, Ordered, TwoShot};
 use nccl::ReduceOp::Sum;
 use nccl::{Comm, DataType, MemoryKind, UniqueId};
 use nccl_harness::fixture::{Fixture, assert_fails, assert_says, builder, with_fixture};
-use nccl_harness::{Options, Result, Suite};
+use nccl_harness::{Options, Result, Suite, why};
 
 use crate::worlds::{assert_path, case, on_one_host};
 
@@ -30,8 +30,9 @@ pub fn register(suite: &mut Suite) {
         one_thread_drives_all,
     )
     .on("t2"))
-    .emulator_only();
-    (case(suite, OneShot, "closing_frees_the_inbox", closing_frees).on("t2")).emulator_only();
+    .emulator_only("one thread that launches for every rank is untried on a shared GPU");
+    (case(suite, OneShot, "closing_frees_the_inbox", closing_frees).on("t2"))
+        .emulator_only(why::FREE_MEMORY);
 
     falls_back(suite, "alone", "take 2 to 8 ranks, not 1").on("p1");
     on_one_host(falls_back(suite, "without_p2p", "NCCL_P2P_DISABLE is 1"))
@@ -48,7 +49,7 @@ pub fn register(suite: &mut Suite) {
     ] {
         falls_back(suite, value, reason)
             .env(&format!("NCCL_EMULATOR_{variable}"), value)
-            .emulator_only()
+            .emulator_only(why::INJECTS)
             .on("p2");
     }
 }

@@ -2,7 +2,7 @@
 
 use nccl::{AllReducePath, Comm, DataType, ReduceOp};
 use nccl_harness::fixture::{Fixture, with_fixture};
-use nccl_harness::{Options, Result, Suite, runs_peer_kernels};
+use nccl_harness::{Options, Result, Suite};
 
 pub type Body = fn(&Fixture, AllReducePath) -> Result;
 
@@ -10,7 +10,7 @@ pub const PEER_PATHS: [AllReducePath; 2] = [AllReducePath::OneShot, AllReducePat
 
 /// Keeps the layouts in which the peer kernels can run, and puts their ranks on one host.
 pub fn on_one_host(case: &mut Options) -> &mut Options {
-    case.only(|layout| runs_peer_kernels(layout.ranks))
+    case.needs_peer_kernels()
         .env("NCCL_HOSTID", "host")
         .env("NCCL_MULTI_RANK_GPU_ENABLE", 1)
 }

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaStream};
-use nccl_harness::{Result, Suite, World};
+use nccl_harness::{Result, Suite, World, why};
 
 /// How many GPUs the emulator has for a world of one rank.
 pub const DEVICES: usize = 2;
@@ -26,7 +26,7 @@ pub fn add(
         world.run_case(&name, timeout)?;
         world.finish(timeout)
     });
-    test.on("p1").emulator_only();
+    test.on("p1").emulator_only(why::EMULATOR_JUDGES);
 }
 
 /// Releases a stream when dropped.

@@ -6,12 +6,12 @@ use nccl::{DataType, Error, PreMulSum, RawBuffer, RecvFrom, ReduceOp::Sum, SendT
 use nccl_harness::fixture::{Fixture, UNTOUCHED, assert_fails};
 use nccl_harness::{Result, Suite};
 
-use crate::cases::{case, has_peers, loaded_is_at_least};
+use crate::cases::{case, loaded_is_at_least};
 
 pub fn register(suite: &mut Suite) {
     case(suite, an_output_one_element_short_or_long);
     case(suite, an_input_one_element_short_or_long);
-    case(suite, a_length_that_does_not_divide).only(has_peers);
+    case(suite, a_length_that_does_not_divide).needs_peers();
     case(suite, uneven_counts_that_do_not_fit);
     case(suite, a_size_that_overflows);
     case(suite, a_root_or_peer_out_of_range);

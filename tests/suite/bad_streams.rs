@@ -4,16 +4,16 @@ use nccl::cudarc::driver::CudaContext;
 use nccl::cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use nccl::{AllReduce, Error, ReduceOp::Sum};
 use nccl_harness::fixture::{Fixture, UNTOUCHED, assert_fails};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
 use crate::bad_input::{PART, refused};
 use crate::cases::case;
 
 pub fn register(suite: &mut Suite) {
     case(suite, a_capturing_stream);
-    case(suite, a_buffer_or_stream_of_another_device).emulator_only();
+    case(suite, a_buffer_or_stream_of_another_device).emulator_only(why::OTHER_MACHINE);
     case(suite, a_context_that_is_not_primary)
-        .emulator_only()
+        .emulator_only("a second context on the GPU is untried outside the emulator")
         .on("p2");
 }
 

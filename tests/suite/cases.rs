@@ -1,8 +1,8 @@
-//! Registering cases, and choosing where they run.
+//! Registering cases.
 
 use nccl::Version;
 use nccl_harness::fixture::{Fixture, deadline, with_fixture};
-use nccl_harness::{Layout, Options, Rank, Result, Suite};
+use nccl_harness::{Options, Rank, Result, Suite};
 
 /// Registers `body` under its own path, such as `groups::a_panic_launches_nothing`.
 pub fn case(
@@ -29,18 +29,6 @@ pub fn bare_case(
     suite
         .case(name, move |rank| body(rank))
         .timeout(2 * deadline())
-}
-
-/// A filter for cases that are slow on a GPU, or that threads sharing one cannot run. The emulator
-/// runs them on every layout.
-pub fn on_a_gpu_only(layouts: &'static str) -> impl Fn(&Layout) -> bool {
-    move |layout| {
-        !nccl_emulator::has_gpu() || layouts.split(',').any(|name| name == layout.to_string())
-    }
-}
-
-pub fn has_peers(layout: &Layout) -> bool {
-    layout.ranks > 1
 }
 
 pub fn name_of<F>(function: &F) -> &'static str {

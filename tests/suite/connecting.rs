@@ -2,13 +2,14 @@
 
 use nccl::{Comm, ReduceOp, UniqueId};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, terms_of};
-use nccl_harness::{Rank, Result, Suite};
+use nccl_harness::{Rank, Result, Suite, why};
 
-use crate::cases::{bare_case, case, has_peers, named_case, on_a_gpu_only};
+use crate::cases::{bare_case, case, named_case};
 
 pub fn register(suite: &mut Suite) {
     case(suite, a_first_call_then_needs_no_peer)
-        .only(|layout| has_peers(layout) && layout.ranks < 8 && on_a_gpu_only("p2,t2")(layout));
+        .on("p2,p3,t2,t4")
+        .gpu_layouts("p2,t2", why::SLOW);
     for list in ["Tree", "allreduce:Tree"] {
         named_case(suite, format!("connecting::under_{list}"), it_needs_no_ring)
             .env("NCCL_ALGO", list)
@@ -17,7 +18,7 @@ pub fn register(suite: &mut Suite) {
     case(suite, a_peer_that_is_no_rank_is_refused).on("p2");
     bare_case(suite, one_thread_connects_listed_peers_of_many_ranks)
         .env("NCCL_EMULATOR_DEVICES", 17)
-        .emulator_only()
+        .emulator_only(why::OTHER_MACHINE)
         .on("p1");
 }
 

@@ -5,9 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use nccl::ReduceOp::Sum;
 use nccl::{AllReduce, AllToAll, Error, RecvFrom, SendRecv, SendTo};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, terms_of};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
-use crate::cases::{case, on_a_gpu_only};
+use crate::cases::case;
 
 pub fn register(suite: &mut Suite) {
     case(suite, a_panic_launches_nothing);
@@ -17,12 +17,12 @@ pub fn register(suite: &mut Suite) {
     case(suite, inner_calls_launch_first);
     case(suite, messages_to_one_peer_keep_their_order);
     case(suite, an_all_to_all_inside_a_message_to_self_is_refused)
-        .emulator_only()
+        .emulator_only(why::HOST_ONLY)
         .on("p1,p2");
     case(suite, views_made_inside_are_taken_by_value);
-    case(suite, a_communicator_dropped_inside_lasts_until_the_launch).only(on_a_gpu_only("p3"));
+    case(suite, a_communicator_dropped_inside_lasts_until_the_launch).gpu_layouts("p3", why::SLOW);
     case(suite, blocking_and_nonblocking_do_not_mix)
-        .emulator_only()
+        .emulator_only(why::SLOW)
         .on("p2");
 }
 

@@ -8,7 +8,7 @@ use nccl::launch::FileRendezvous;
 use nccl::{AllReduce, Comm, Error, Graph, MemoryKind};
 use nccl_emulator::hold;
 use nccl_harness::fixture::{Fixture, assert_fails, builder, download, terms_of};
-use nccl_harness::{Options, Rank, Result, Suite};
+use nccl_harness::{Options, Rank, Result, Suite, why};
 
 use crate::cases::{name_of, named_case};
 
@@ -19,7 +19,7 @@ pub fn register(suite: &mut Suite) {
         let name = format!("hardware::all_devices_reach_earlier_buffers::{version}");
         (suite.case(name, |rank| all_devices_reach_earlier_buffers(rank)))
             .env("NCCL_EMULATOR_VERSION", version)
-            .emulator_only()
+            .emulator_only(why::OTHER_MACHINE)
             .on("p1");
     }
     add(suite, "t2,t4", threads_reach_each_others_pools).env("NCCL_EMULATOR_VERSION", "2.15.1");
@@ -45,7 +45,7 @@ fn add<'s>(
     layouts: &str,
     body: impl Fn(&Fixture) -> Result + Send + Sync + 'static,
 ) -> &'s mut Options {
-    (named_case(suite, name_of(&body), body).emulator_only()).on(layouts)
+    (named_case(suite, name_of(&body), body).emulator_only(why::OTHER_MACHINE)).on(layouts)
 }
 
 fn all_devices_reach_earlier_buffers(_: &Rank) -> Result {

@@ -4,21 +4,21 @@ use nccl::ReduceOp::Sum;
 use nccl::cudarc::driver::DevicePtr;
 use nccl::{AllReduce, AllToAll, DataType, RawBuffer};
 use nccl_harness::fixture::{Fixture, assert_fails, builder};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 use serde_json::Value;
 
-use crate::cases::{case, on_a_gpu_only};
+use crate::cases::case;
 
 pub fn register(suite: &mut Suite) {
     case(suite, a_group_that_mixes_kinds_is_left_out)
         .on("p2,t2")
-        .only(on_a_gpu_only("p2"));
+        .gpu_layouts("p2", why::SLOW);
     case(suite, a_group_that_runs_out_of_memory_is_left_out)
         .on("p2,t2")
-        .only(on_a_gpu_only("p2"));
+        .gpu_layouts("p2", why::SLOW);
     case(suite, a_call_that_nccl_refuses_is_left_out)
         .env("NCCL_EMULATOR_FAIL", "ncclBroadcast=4")
-        .emulator_only()
+        .emulator_only(why::INJECTS)
         .on("p2");
 }
 

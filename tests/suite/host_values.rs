@@ -4,19 +4,28 @@ use std::time::Duration;
 
 use nccl::ReduceOp::{Avg, Max, Min, Prod, Sum};
 use nccl_harness::fixture::{Fixture, assert_fails, assert_same, builder};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
-use crate::cases::{case, has_peers, on_a_gpu_only};
+use crate::cases::case;
 
 pub fn register(suite: &mut Suite) {
-    // These copy from pageable memory, which is a risk for threads that share a GPU.
-    case(suite, bytes_of_any_length_are_broadcast).only(on_a_gpu_only("p2,p3"));
-    case(suite, bytes_of_different_lengths_are_gathered).only(on_a_gpu_only("p2,p3,t2"));
-    case(suite, scalars_are_reduced).only(on_a_gpu_only("p2,p3"));
-    case(suite, several_scalars_are_reduced).only(on_a_gpu_only("p2"));
-    case(suite, bytes_of_any_length_are_sent).on("p2,p3");
-    case(suite, sent_bytes_pass_checking_mode).on("p2");
-    case(suite, a_barrier_waits_for_the_last_rank).only(has_peers);
+    case(suite, bytes_of_any_length_are_broadcast)
+        .not_as_threads_on_a_gpu(why::PAGEABLE)
+        .gpu_layouts("p2,p3", why::SLOW);
+    case(suite, bytes_of_different_lengths_are_gathered).gpu_layouts("p1,p2,p3,t2", why::PAGEABLE);
+    case(suite, scalars_are_reduced)
+        .not_as_threads_on_a_gpu(why::PAGEABLE)
+        .gpu_layouts("p2,p3", why::SLOW);
+    case(suite, several_scalars_are_reduced)
+        .not_as_threads_on_a_gpu(why::PAGEABLE)
+        .gpu_layouts("p2", why::SLOW);
+    case(suite, bytes_of_any_length_are_sent)
+        .on("p2,p3,t2")
+        .not_as_threads_on_a_gpu(why::PAGEABLE);
+    case(suite, sent_bytes_pass_checking_mode)
+        .on("p2,t2")
+        .not_as_threads_on_a_gpu(why::PAGEABLE);
+    case(suite, a_barrier_waits_for_the_last_rank).needs_peers();
 }
 
 /// Either side of what the first round holds, and more than the scratch memory does.

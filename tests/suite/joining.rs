@@ -3,9 +3,9 @@
 use nccl::cudarc::driver::CudaContext;
 use nccl::{Comm, Error, ReduceOp, UniqueId};
 use nccl_harness::fixture::{Fixture, assert_fails, builder};
-use nccl_harness::{Mode, Rank, Result, Suite};
+use nccl_harness::{Mode, Rank, Result, Suite, why};
 
-use crate::cases::{bare_case, case, name_of, on_a_gpu_only};
+use crate::cases::{bare_case, case, name_of};
 
 const USED: &str = "An id serves one communicator";
 
@@ -13,20 +13,22 @@ pub fn register(suite: &mut Suite) {
     case(suite, a_bad_rank_size_or_id_list_is_refused);
     case(suite, joining_twice_is_an_error);
     case(suite, an_id_that_has_served_is_refused_for_any_rank);
-    case(suite, dropping_lets_queued_work_finish).emulator_only();
+    case(suite, dropping_lets_queued_work_finish).emulator_only(why::SLOW);
     case(suite, closing_needs_the_last_handle);
-    case(suite, another_device_may_be_current).emulator_only();
+    case(suite, another_device_may_be_current).emulator_only(why::OTHER_MACHINE);
     case(suite, two_ranks_on_one_gpu_are_explained)
-        .only(|layout| layout.mode == Mode::Processes)
-        .only(on_a_gpu_only("p3"));
+        .not_on("threads run with the setting that allows it", |layout| {
+            layout.mode == Mode::Threads
+        })
+        .gpu_layouts("p3", why::SLOW);
     bare_case(suite, the_front_page_program_runs).on("p1");
     bare_case(suite, no_gpu_is_an_error)
         .env("NCCL_EMULATOR_DEVICES", 0)
-        .emulator_only()
+        .emulator_only(why::OTHER_MACHINE)
         .on("p1");
     suite
         .test(name_of(&no_driver_is_an_error), no_driver_is_an_error)
-        .emulator_only();
+        .emulator_only("it needs a machine with no GPU");
 }
 
 fn a_bad_rank_size_or_id_list_is_refused(fixture: &Fixture) -> Result {

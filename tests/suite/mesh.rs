@@ -1,17 +1,17 @@
 //! A grid of communicators.
 
 use nccl_harness::fixture::{Fixture, assert_fails, assert_says};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
-use crate::cases::{case, on_a_gpu_only};
+use crate::cases::case;
 
 pub fn register(suite: &mut Suite) {
     case(suite, the_last_axis_varies_fastest)
         .on("p2,t8")
-        .only(on_a_gpu_only("p2"));
+        .gpu_layouts("p2", why::SLOW);
     case(suite, it_needs_no_split_of_nccls)
         .env("NCCL_EMULATOR_VERSION", "2.15.5")
-        .emulator_only()
+        .emulator_only(why::OTHER_RELEASE)
         .on("t4");
     case(suite, bad_axes_are_an_error_on_every_rank).on("p2,t4");
 }

@@ -2,15 +2,15 @@
 
 use nccl::Watchdog;
 use nccl_harness::fixture::{Fixture, builder};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
-use crate::cases::{case, named_case, on_a_gpu_only};
+use crate::cases::{case, named_case};
 use crate::{ordering, programs, splitting};
 
 pub fn register(suite: &mut Suite) {
-    case(suite, nonblocking_by_the_builder).only(on_a_gpu_only("p3,t2"));
+    case(suite, nonblocking_by_the_builder).gpu_layouts("p3,t2", why::SLOW);
     case(suite, without_the_watchdog)
-        .emulator_only()
+        .emulator_only(why::SLOW)
         .on("p2,t4");
 
     // This variable makes NCCL nonblocking whatever the crate asks for.
@@ -22,7 +22,7 @@ pub fn register(suite: &mut Suite) {
         )
         .env("NCCL_COMM_BLOCKING", 0)
         .on("p1,p2,t2,t4")
-        .only(on_a_gpu_only(gpu_layouts));
+        .gpu_layouts(gpu_layouts, why::SLOW);
     };
     nonblocking("every_operation", programs::every_operation, "p2,t2");
     nonblocking("side_stream", ordering::on_a_side_stream, "p2,t2");
@@ -41,7 +41,7 @@ pub fn register(suite: &mut Suite) {
     suite
         .fault("modes::checked::random_programs", programs::random_programs)
         .env("NCCL_RS_CHECK", 1)
-        .emulator_only()
+        .emulator_only(why::SLOW)
         .on("p1,p3,t4");
 }
 

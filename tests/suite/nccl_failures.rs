@@ -4,7 +4,7 @@ use nccl::ReduceOp::Sum;
 use nccl::cudarc::driver::CudaContext;
 use nccl::{AllReduce, Broadcast, Comm, Error, PreMulSum, UniqueId};
 use nccl_harness::fixture::{Fixture, assert_fails, builder};
-use nccl_harness::{Rank, Result, Suite};
+use nccl_harness::{Rank, Result, Suite, why};
 
 use crate::cases::{bare_case, case, name_of, named_case};
 
@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
     let mut failing = |failure, options: fn(&mut Suite) -> &mut nccl_harness::Options| {
         options(suite)
             .env(FAIL, failure)
-            .emulator_only()
+            .emulator_only(why::INJECTS)
             .on("p1,p2");
     };
     failing("ncclBroadcast=3", |s| {
@@ -49,7 +49,7 @@ pub fn register(suite: &mut Suite) {
     )
     .env(FAIL, "ncclBroadcast=3")
     .env("NCCL_COMM_BLOCKING", 0)
-    .emulator_only()
+    .emulator_only(why::INJECTS)
     .on("p2");
 }
 

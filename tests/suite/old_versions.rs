@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use nccl::{Barrier, CtaPolicy, Version};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, terms_of};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
 use crate::cases::{loaded_is_at_least, named_case};
 use crate::{bad_input, options, programs, splitting};
@@ -17,7 +17,7 @@ pub fn register(suite: &mut Suite) {
         };
         named_case(suite, format!("old_versions::{version}::{name}"), checked)
             .env("NCCL_EMULATOR_VERSION", version)
-            .emulator_only()
+            .emulator_only(why::OTHER_RELEASE)
             .on(layouts);
     };
     for (minor, patch) in [(12, 10), (15, 5), (21, 5), (27, 7)] {

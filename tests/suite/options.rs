@@ -4,13 +4,15 @@ use nccl::{
     CommBuilder, CtaPolicy, Error, GraphUsage, HostCftMode, NvlsHostMode, UniqueId, Version,
 };
 use nccl_harness::fixture::{Fixture, assert_fails, builder};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
-use crate::cases::{case, on_a_gpu_only};
+use crate::cases::case;
 
 pub fn register(suite: &mut Suite) {
-    case(suite, each_is_taken_or_refused_by_version).only(on_a_gpu_only("p2,t2"));
-    case(suite, bad_values_are_refused).emulator_only().on("p2");
+    case(suite, each_is_taken_or_refused_by_version).gpu_layouts("p2,t2", why::SLOW);
+    case(suite, bad_values_are_refused)
+        .emulator_only(why::HOST_ONLY)
+        .on("p2");
 }
 
 type Setter = fn(CommBuilder) -> CommBuilder;

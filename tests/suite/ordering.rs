@@ -10,22 +10,30 @@ use nccl::ReduceOp::Sum;
 use nccl::cudarc::driver::{CudaContext, CudaSlice, CudaStream, result};
 use nccl::{AllReduce, Comm};
 use nccl_harness::fixture::{Fixture, UNTOUCHED, assert_same, builder, terms_of};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
-use crate::cases::{case, on_a_gpu_only};
+use crate::cases::case;
+
+const WAITS_FOR_THE_DEVICE: &str =
+    "it allocates or uses the default stream, which deadlocks threads that share a GPU";
 
 pub fn register(suite: &mut Suite) {
-    case(suite, on_a_side_stream).only(on_a_gpu_only("p2,p3,t2,t4"));
-    case(suite, on_the_per_thread_stream).only(on_a_gpu_only("p2,t2"));
-    // Threads that share a GPU also share its default stream, and cannot allocate at any time.
-    case(suite, on_the_default_stream).only(on_a_gpu_only("p2"));
-    case(suite, where_cudarc_tracks_nothing).only(on_a_gpu_only("p2"));
-    case(suite, a_buffer_dropped_behind_its_group).only(on_a_gpu_only("p2"));
+    case(suite, on_a_side_stream).gpu_layouts("p2,p3,t2,t4", why::SLOW);
+    case(suite, on_the_per_thread_stream).gpu_layouts("p2,t2", why::SLOW);
+    case(suite, on_the_default_stream)
+        .not_as_threads_on_a_gpu(WAITS_FOR_THE_DEVICE)
+        .gpu_layouts("p2", why::SLOW);
+    case(suite, where_cudarc_tracks_nothing)
+        .not_as_threads_on_a_gpu(WAITS_FOR_THE_DEVICE)
+        .gpu_layouts("p2", why::SLOW);
+    case(suite, a_buffer_dropped_behind_its_group)
+        .not_as_threads_on_a_gpu(WAITS_FOR_THE_DEVICE)
+        .gpu_layouts("p2", why::SLOW);
     case(suite, an_earlier_reader_is_not_forgotten)
-        .emulator_only()
+        .emulator_only(why::EMULATOR_JUDGES)
         .on("p2");
     case(suite, two_writers_in_one_group_are_both_remembered)
-        .emulator_only()
+        .emulator_only(why::EMULATOR_JUDGES)
         .on("p2");
 }
 

@@ -3,18 +3,18 @@
 use nccl::cudarc::driver::{CudaContext, DevicePtr};
 use nccl::{Comm, DataType, PreMulSum, RawBuffer};
 use nccl_harness::fixture::{Fixture, UNTOUCHED, assert_fails, builder, terms_of};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
-use crate::cases::{case, on_a_gpu_only};
+use crate::cases::case;
 
 pub fn register(suite: &mut Suite) {
     case(suite, addresses_and_a_raw_stream);
     case(suite, a_raw_stream_beside_a_cudarc_buffer);
     case(suite, an_address_beside_a_cudarc_buffer).on("p2,t2");
     case(suite, a_clone_keeps_the_communicator).on("p2");
-    case(suite, a_handle_is_given_up_lent_and_taken_back).only(on_a_gpu_only("p3"));
+    case(suite, a_handle_is_given_up_lent_and_taken_back).gpu_layouts("p3", why::SLOW);
     case(suite, a_null_handle_or_the_wrong_device_is_refused)
-        .emulator_only()
+        .emulator_only(why::OTHER_MACHINE)
         .on("p2");
 }
 

@@ -1,28 +1,29 @@
 //! Splitting a communicator.
 
-use nccl::Comm;
+use nccl::{Comm, Version};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, terms_of};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
-use crate::cases::{case, loaded_is_at_least, on_a_gpu_only};
+use crate::cases::case;
 
 pub fn register(suite: &mut Suite) {
-    case(suite, colours_group_and_keys_order).only(on_a_gpu_only("p2,p3,t2"));
-    case(suite, equal_keys_keep_the_order_and_no_colour_leaves).emulator_only();
+    case(suite, colours_group_and_keys_order).gpu_layouts("p2,p3,t2", why::SLOW);
+    case(suite, equal_keys_keep_the_order_and_no_colour_leaves).emulator_only(why::SLOW);
     case(suite, a_child_splits_and_outlives_its_parent)
-        .emulator_only()
+        .emulator_only(why::SLOW)
         .on("p3,t4");
     case(suite, those_that_share_resources_fail_together)
-        .emulator_only()
+        .emulator_only(why::SLOW)
         .on("p2,t4");
     case(suite, the_environment_can_turn_sharing_on)
         .env("NCCL_COMM_SPLIT_SHARE_RESOURCES", 1)
         .env("NCCL_COMM_SHRINK_SHARE_RESOURCES", 1)
-        .emulator_only()
+        .emulator_only(why::SLOW)
         .on("p2");
     case(suite, a_closed_child_no_longer_shares)
+        .needs_nccl(Version::new(2, 29, 7))
         .on("p2,t4")
-        .only(on_a_gpu_only("p2"));
+        .gpu_layouts("p2", why::SLOW);
     case(suite, a_colour_or_key_too_large_is_refused);
 }
 
@@ -114,10 +115,6 @@ fn the_environment_can_turn_sharing_on(fixture: &Fixture) -> Result {
 
 /// A completion outlives the child, and must not count as a user of the shared resources.
 fn a_closed_child_no_longer_shares(fixture: &Fixture) -> Result {
-    if !loaded_is_at_least(29, 7) {
-        assert_fails(fixture.comm.suspend(), "needs NCCL 2.29.7");
-        return Ok(());
-    }
     let parent = fixture.join(builder().split_share(true))?;
     let child = parent.split(Some(0), 0)?.ok_or("no child")?;
     fixture.assert_usable(&child)?;

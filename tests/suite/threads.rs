@@ -7,16 +7,18 @@ use nccl::ReduceOp::Sum;
 use nccl::cudarc::driver::{CudaContext, CudaSlice};
 use nccl::{AllReduce, Comm, SendRecv};
 use nccl_harness::fixture::{Fixture, assert_same, builder, terms_of};
-use nccl_harness::{Mode, Rank, Result, Suite};
+use nccl_harness::{Mode, Rank, Result, Suite, why};
 
 use crate::cases::{bare_case, case};
 
 pub fn register(suite: &mut Suite) {
     case(suite, a_handle_moves_to_another_thread);
     case(suite, threads_call_one_communicator_at_once);
-    case(suite, one_thread_drives_every_rank).only(|layout| layout.mode == Mode::Threads);
+    case(suite, one_thread_drives_every_rank).not_on("its ranks are one process's", |layout| {
+        layout.mode == Mode::Processes
+    });
     bare_case(suite, all_devices_gives_a_rank_for_each)
-        .emulator_only()
+        .emulator_only(why::OTHER_MACHINE)
         .on("p1");
 }
 

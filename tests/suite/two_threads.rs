@@ -8,21 +8,22 @@ use nccl::ReduceOp::{Max, Sum};
 use nccl::cudarc::driver::CudaSlice;
 use nccl::{AllReduce, Comm};
 use nccl_harness::fixture::{Fixture, assert_same, builder, terms_of};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 
-use crate::cases::{case, on_a_gpu_only};
+use crate::cases::case;
 
 /// As 32 parts, enough for a fused call to pack.
 const LEN: usize = 64;
 
 pub fn register(suite: &mut Suite) {
-    // These copy from pageable memory, which is a risk for threads that share a GPU.
     case(suite, in_checking_mode)
         .on("p2,p3,t2,t4")
-        .only(on_a_gpu_only("p2"));
+        .not_as_threads_on_a_gpu(why::PAGEABLE)
+        .gpu_layouts("p2", why::SLOW);
     case(suite, host_collectives)
         .on("p2,p3,t2,t4")
-        .only(on_a_gpu_only("p2"));
+        .not_as_threads_on_a_gpu(why::PAGEABLE)
+        .gpu_layouts("p2", why::SLOW);
 }
 
 /// Repeats `call` on two threads, and returns the buffer that each thread gave it.

@@ -19,7 +19,7 @@ pub fn register(suite: &mut Suite) {
         ("sizes_fit_the_memory", sizes_fit_the_memory),
         ("no_gpu_gives_no_figure", no_gpu_gives_no_figure),
     ] {
-        suite.test(name, test).emulator_only();
+        suite.test(name, test).emulator_only(crate::FEW_ON_A_GPU);
     }
 }
 

@@ -1,6 +1,4 @@
 //! The sweep's flags and output, tried on the built program.
-//!
-//! A run takes seconds to start on a GPU, so there only a few broad tests run.
 
 mod flags;
 mod nccl_tests;
@@ -8,6 +6,8 @@ mod outputs;
 mod placement;
 mod results;
 mod sweep;
+
+const FEW_ON_A_GPU: &str = "a sweep takes seconds to start on a GPU, so only broad tests run there";
 
 fn main() -> std::process::ExitCode {
     let mut suite = nccl_harness::Suite::new();

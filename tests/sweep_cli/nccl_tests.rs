@@ -16,7 +16,7 @@ pub fn register(suite: &mut Suite) {
         ("one_rank_explains_its_zero", one_rank),
         ("a_link_names_the_collective", link),
     ] {
-        suite.test(name, test).emulator_only();
+        suite.test(name, test).emulator_only(crate::FEW_ON_A_GPU);
     }
 }
 

@@ -33,7 +33,7 @@ pub fn register(suite: &mut Suite) {
         ),
         ("progress_only_on_a_terminal", progress_only_on_a_terminal),
     ] {
-        suite.test(name, test).emulator_only();
+        suite.test(name, test).emulator_only(crate::FEW_ON_A_GPU);
     }
 }
 

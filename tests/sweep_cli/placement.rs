@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use nccl_harness::{Result, Suite, skip};
+use nccl_harness::{Result, Suite, skip, why};
 
 use crate::sweep::Sweep;
 
@@ -19,7 +19,7 @@ pub fn register(suite: &mut Suite) {
         ("the_users_settings_stay", the_users_settings_stay),
         ("under_mpirun", under_mpirun),
     ] {
-        suite.test(name, test).emulator_only();
+        suite.test(name, test).emulator_only(why::OTHER_MACHINE);
     }
 }
 

@@ -24,7 +24,7 @@ pub fn register(suite: &mut Suite) {
         ("one_failing_rank_ends_all", one_failing_rank_ends_all),
         ("old_nccl", old_nccl),
     ] {
-        suite.test(name, test).emulator_only();
+        suite.test(name, test).emulator_only(crate::FEW_ON_A_GPU);
     }
 }
 

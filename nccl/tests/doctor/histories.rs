@@ -6,18 +6,18 @@ use std::time::Duration;
 use nccl::cudarc::driver::{CudaContext, CudaSlice};
 use nccl::{Comm, RecvFrom, ReduceOp, SendTo};
 use nccl_harness::fixture::Team;
-use nccl_harness::{Rank, Result, Suite};
+use nccl_harness::{Rank, Result, Suite, why};
 use serde_json::{Value, json};
 
-use crate::{Report, binary};
+use crate::{Report, binary, needs_the_checkout};
 
 const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/history-v1");
 
 pub fn register(suite: &mut Suite) {
-    suite.test("version_1_is_read", version_1_is_read);
-    suite.test("a_missing_file_is_named", a_missing_file_is_named);
-    suite.test("bad_files_are_refused", bad_files_are_refused);
-    suite.test("version_2_is_read", version_2_is_read);
+    needs_the_checkout(suite.test("version_1_is_read", version_1_is_read));
+    needs_the_checkout(suite.test("a_missing_file_is_named", a_missing_file_is_named));
+    needs_the_checkout(suite.test("bad_files_are_refused", bad_files_are_refused));
+    needs_the_checkout(suite.test("version_2_is_read", version_2_is_read));
     for (name, calls) in [
         ("a_grouped_ring", 1),
         ("a_group_longer_than_the_history", 1500),
@@ -26,7 +26,7 @@ pub fn register(suite: &mut Suite) {
         suite
             .case(name, case)
             .on("t4")
-            .emulator_only()
+            .emulator_only(why::SLOW)
             .env("NCCL_RS_WATCHDOG", "off");
     }
     for (name, case) in [
@@ -37,7 +37,7 @@ pub fn register(suite: &mut Suite) {
         ("both_sending_first_is_found", both_sending_first_is_found),
         ("ranks_that_agree_pass", ranks_that_agree_pass),
     ] {
-        suite.case(name, case).on("p3").emulator_only();
+        suite.case(name, case).on("p3").emulator_only(why::SLOW);
     }
 }
 

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use nccl_harness::{Result, Suite, skip};
 
-use crate::{ROLE, Report, binary, embedded, on_loopback};
+use crate::{ROLE, Report, binary, embedded, needs_the_checkout, on_loopback};
 
 pub fn register(suite: &mut Suite) {
     suite.test("a_healthy_machine_passes", a_healthy_machine_passes);
@@ -18,8 +18,8 @@ pub fn register(suite: &mut Suite) {
         "a_rank_that_never_comes_is_named",
         a_rank_that_never_comes_is_named,
     );
-    suite.test("bad_settings_are_named", bad_settings_are_named);
-    suite.test("a_bad_timeout_is_refused", a_bad_timeout_is_refused);
+    needs_the_checkout(suite.test("bad_settings_are_named", bad_settings_are_named));
+    needs_the_checkout(suite.test("a_bad_timeout_is_refused", a_bad_timeout_is_refused));
     for (name, test) in [
         (
             "the_binary_never_emulates",
@@ -47,7 +47,9 @@ pub fn register(suite: &mut Suite) {
             a_blocked_launch_still_gives_a_report,
         ),
     ] {
-        suite.test(name, test).emulator_only();
+        suite
+            .test(name, test)
+            .emulator_only("it examines a machine that the emulator makes up");
     }
 }
 

@@ -11,9 +11,10 @@ mod program;
 mod saving;
 mod timeline;
 
+use std::path::Path;
 use std::process::{Command, ExitCode, Output, Stdio};
 
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Options, Result, Suite};
 use serde_json::Value;
 
 /// Makes a child the `doctor`, or an `idler` that joins the job and waits for its stdin to close.
@@ -39,6 +40,17 @@ fn main() -> ExitCode {
     saving::register(&mut suite);
     timeline::register(&mut suite);
     suite.run()
+}
+
+/// For tests that run the binary or read the samples, by their paths when this was built.
+fn needs_the_checkout(test: &mut Options) {
+    test.not_if("it needs the checkout in which it was built", || {
+        let paths = [
+            env!("CARGO_MANIFEST_DIR"),
+            env!("CARGO_BIN_EXE_nccl-doctor"),
+        ];
+        !paths.iter().all(|path| Path::new(path).exists())
+    });
 }
 
 fn on_loopback(mut command: Command) -> Command {

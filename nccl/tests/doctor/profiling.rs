@@ -7,7 +7,7 @@ use std::time::Duration;
 use nccl::ReduceOp::{Max, Sum};
 use nccl::{Comm, Error};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, terms_of, with_fixture};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 use tempfile::TempDir;
 
 use crate::saving::soon;
@@ -32,7 +32,7 @@ pub fn register(suite: &mut Suite) {
             .env("NCCL_EMULATOR_QUEUE", 10_000)
             .env("NCCL_EMULATOR_FAIL", "ncclBroadcast=4")
             .on("p1")
-            .emulator_only();
+            .emulator_only(why::INJECTS);
     }
 }
 

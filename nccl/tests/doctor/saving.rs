@@ -13,7 +13,7 @@ use std::time::Duration;
 use nccl::cudarc::driver::CudaContext;
 use nccl::{Comm, ReduceOp, UniqueId};
 use nccl_harness::fixture::{Team, assert_fails, assert_says};
-use nccl_harness::{Rank, Result, Suite};
+use nccl_harness::{Rank, Result, Suite, why};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -25,7 +25,7 @@ pub fn register(suite: &mut Suite) {
         every_communicator,
     );
     case.on("p3")
-        .emulator_only()
+        .emulator_only(why::SLOW)
         .env("NCCL_HOSTID", "host-{rank}");
     for (name, test) in [
         ("a_signal_saves_if_asked_to", on_a_signal as fn() -> Result),
@@ -34,7 +34,9 @@ pub fn register(suite: &mut Suite) {
         ("a_variable_starts_a_profile", a_profile),
         ("nothing_stays_in_shared_memory", nothing_stays),
     ] {
-        suite.test(format!("saving::{name}"), test).emulator_only();
+        suite
+            .test(format!("saving::{name}"), test)
+            .emulator_only(why::SLOW);
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nccl::{Comm, ReduceOp};
 use nccl_harness::fixture::{Fixture, with_fixture};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Result, Suite, why};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -22,10 +22,9 @@ pub fn register(suite: &mut Suite) {
         ("clocks_are_aligned", clocks_are_aligned),
         ("bad_files_are_refused", bad_files_are_refused),
     ] {
-        // They need no GPU, and so are not run again on one.
         suite
             .test(format!("timeline::{name}"), test)
-            .emulator_only();
+            .emulator_only(why::HOST_ONLY);
     }
 }
 

@@ -44,32 +44,36 @@
 //!
 //! Every child runs `main` again, so it must register the same names each time, and do nothing else.
 //! The usual filters and flags apply; `--nocapture` shows the ranks' output for passing cases too.
+//! A test declares through its [`Options`] where it does not run and why, and `--list` shows that.
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `NCCL_TEST_LAYOUTS` | The layouts to run: `p2,t4` is 2 processes, then 4 threads. The default is `p1,p2,p3,t2,t4,t8`, less what this NCCL cannot do on these GPUs. |
+//! | `NCCL_TEST_LAYOUTS` | The layouts to run: `p2,t4` is 2 processes, then 4 threads. The default is `p1,p2,p3,t2,t4,t8`, of which those that this NCCL cannot do on these GPUs are reported as not run. |
 //! | `NCCL_TEST_JOBS` | How many fault tests run at once (default `--test-threads`, or [`Suite::jobs`], or 1). All other tests run one at a time. |
-//! | `NCCL_TEST_REQUIRE_GPU=1` | Any skip, and any use of the emulator, is a failure. |
+//! | `NCCL_TEST_REQUIRE_GPU=1` | Any [`skip`](skip()), and any use of the emulator, is a failure. |
 //! | `CI=true` | Any skip but [`NO_GPU`] is a failure. |
 
 pub mod fixture;
 mod layout;
 mod machine;
+mod options;
 mod programs;
 mod rank;
 mod shared_world;
 mod skip;
 mod suite;
+pub mod why;
 mod wire;
 mod world;
 
 pub use layout::{Layout, Mode};
 pub use libc::{SIGCONT, SIGKILL, SIGSTOP};
-pub use machine::{fits_one_host, gpu_count, layouts, runs_peer_kernels};
+pub use machine::{fits_one_host, gpu_count, layouts};
+pub use options::Options;
 pub use programs::example_path;
 pub use rank::Rank;
 pub use skip::{NO_GPU, skip};
-pub use suite::{Options, Suite};
+pub use suite::Suite;
 pub use world::{Outcome, World};
 
 /// What a test returns.

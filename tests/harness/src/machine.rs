@@ -6,7 +6,6 @@ use nccl_sys::Version;
 
 use crate::{Layout, Mode, Result, variable};
 
-const DEFAULT_LAYOUTS: &str = "p1,p2,p3,t2,t4,t8";
 const THREADS_SHARE_SINCE: Version = Version::new(2, 30, 3);
 
 /// How many real GPUs are visible.
@@ -23,12 +22,21 @@ pub fn gpu_count() -> usize {
 /// # Errors
 /// If `NCCL_TEST_LAYOUTS` is malformed.
 pub fn layouts() -> Result<Vec<Layout>> {
+    Ok(layouts_asked_for()?.unwrap_or_else(|| {
+        let mut layouts = default_layouts();
+        layouts.retain(|layout| why_unsupported(layout).is_none());
+        layouts
+    }))
+}
+
+pub(crate) fn default_layouts() -> Vec<Layout> {
+    let processes = [1, 2, 3].map(Layout::processes);
+    [processes, [2, 4, 8].map(Layout::threads)].concat()
+}
+
+pub(crate) fn layouts_asked_for() -> Result<Option<Vec<Layout>>> {
     let Some(text) = variable("NCCL_TEST_LAYOUTS") else {
-        let all = Layout::parse_list(DEFAULT_LAYOUTS)?;
-        return Ok(all
-            .into_iter()
-            .filter(|layout| why_unsupported(layout).is_none())
-            .collect());
+        return Ok(None);
     };
     let mut layouts =
         Layout::parse_list(&text).map_err(|why| format!("NCCL_TEST_LAYOUTS: {why}"))?;
@@ -37,19 +45,13 @@ pub fn layouts() -> Result<Vec<Layout>> {
     if layouts.is_empty() {
         Err("NCCL_TEST_LAYOUTS names no layout".into())
     } else {
-        Ok(layouts)
+        Ok(Some(layouts))
     }
 }
 
 /// Whether so many ranks can run as one host's, which may take an NCCL that lets them share a GPU.
 pub fn fits_one_host(ranks: usize) -> bool {
     why_unsupported(&Layout::threads(ranks)).is_none()
-}
-
-/// Whether so many ranks of one host can run the library's own all-reduce kernels.
-pub fn runs_peer_kernels(ranks: usize) -> bool {
-    let gives_addresses = || nccl::version().is_ok_and(|loaded| loaded >= Version::new(2, 29, 2));
-    (2..=8).contains(&ranks) && fits_one_host(ranks) && (!has_gpu() || gives_addresses())
 }
 
 /// Why this machine cannot run `layout`.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use libtest_mimic::{Completion, Failed};
+use libtest_mimic::{Completion, Failed, Trial};
 
 use crate::{Result, variable};
 
@@ -34,6 +34,16 @@ fn is_on(name: &str) -> bool {
 
 pub fn gpu_is_required() -> bool {
     is_on("NCCL_TEST_REQUIRE_GPU")
+}
+
+/// Stands in for a test that has declared that it does not run here. `gpu-suite` reads its line.
+pub fn not_run(name: String, reason: String, is_listing: bool) -> Trial {
+    let label = is_listing.then(|| format!("not run: {reason}"));
+    Trial::ignorable_test(name.clone(), move || {
+        println!("\nNOT RUN {name}: {reason}");
+        Ok(Completion::ignored())
+    })
+    .with_kind(label.unwrap_or_default())
 }
 
 pub fn trial_result(name: &str, result: Result) -> std::result::Result<Completion, Failed> {

@@ -2,21 +2,22 @@
 
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
 
 use libtest_mimic::{Arguments, Trial};
 use nccl_emulator::has_gpu;
 
 use crate::rank::{self, Bodies};
 use crate::shared_world::{self, CaseRun};
-use crate::skip::{gpu_is_required, trial_result};
-use crate::{Layout, NO_GPU, Rank, Result, layouts, skip, variable, wire};
+use crate::skip::{gpu_is_required, not_run, trial_result};
+use crate::{Layout, NO_GPU, Options, Rank, Result, machine, skip, variable, wire};
+
+const NOT_CHOSEN: &str = "none of its layouts was chosen";
 
 /// The tests of one executable.
 #[derive(Default)]
 pub struct Suite {
     bodies: Bodies,
-    tests: Vec<Options>,
+    tests: Vec<Test>,
     jobs: usize,
 }
 
@@ -27,68 +28,18 @@ enum Kind {
     Fault(Arc<dyn Fn(Layout) -> Result + Send + Sync>),
 }
 
-/// Where and how a registered test runs.
-pub struct Options {
+struct Test {
     name: String,
     kind: Kind,
-    filters: Vec<Filter>,
-    env: Vec<(String, String)>,
-    timeout: Duration,
-    emulator_only: bool,
-    gpu_only: bool,
+    options: Options,
 }
 
-type Filter = Box<dyn Fn(&Layout) -> bool>;
-
-impl Options {
-    /// Keeps only those of the chosen layouts that are in a list such as `"p2,t4"`.
-    ///
-    /// # Panics
-    /// If the list is malformed.
-    pub fn on(&mut self, layouts: &str) -> &mut Self {
-        let layouts = Layout::parse_list(layouts).unwrap_or_else(|why| panic!("{why}"));
-        self.only(move |layout| layouts.contains(layout))
-    }
-
-    /// Keeps only those of the chosen layouts that `keep` accepts.
-    pub fn only(&mut self, keep: impl Fn(&Layout) -> bool + 'static) -> &mut Self {
-        self.filters.push(Box::new(keep));
-        self
-    }
-
-    /// Adds a variable to the layout. Cases share a world only if their variables are the same.
-    pub fn env(&mut self, name: &str, value: impl ToString) -> &mut Self {
-        self.env.push((name.to_owned(), value.to_string()));
-        self
-    }
-
-    /// How long a case may take, its world's start included. The default is a minute.
-    pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
-        self.timeout = timeout;
-        self
-    }
-
-    /// For injected faults and old versions. With a GPU, the test is not even listed.
-    pub fn emulator_only(&mut self) -> &mut Self {
-        self.emulator_only = true;
-        self
-    }
-
-    /// With no GPU, the test is reported as skipped.
-    pub fn gpu_only(&mut self) -> &mut Self {
-        self.gpu_only = true;
-        self
-    }
-
-    fn layouts(&self, chosen: &[Layout]) -> Vec<Layout> {
-        let kept = chosen
-            .iter()
-            .filter(|layout| self.filters.iter().all(|keep| keep(layout)));
-        kept.map(|layout| Layout {
-            env: self.env.clone(),
-            ..layout.clone()
-        })
-        .collect()
+impl Test {
+    fn name_on(&self, layout: Option<&Layout>) -> String {
+        layout.map_or_else(
+            || self.name.clone(),
+            |layout| format!("{layout}::{}", self.name),
+        )
     }
 
     fn trial(
@@ -96,18 +47,10 @@ impl Options {
         layout: Option<&Layout>,
         body: impl FnOnce() -> Result + Send + 'static,
     ) -> Trial {
-        let name = layout.map_or_else(
-            || self.name.clone(),
-            |layout| format!("{layout}::{}", self.name),
-        );
-        let lacks_gpu = self.lacks_gpu();
+        let (name, lacks_gpu) = (self.name_on(layout), self.options.lacks_gpu());
         Trial::ignorable_test(name.clone(), move || {
             trial_result(&name, if lacks_gpu { skip(NO_GPU) } else { body() })
         })
-    }
-
-    fn lacks_gpu(&self) -> bool {
-        self.gpu_only && !has_gpu()
     }
 }
 
@@ -169,17 +112,13 @@ impl Suite {
     }
 
     fn add(&mut self, name: String, kind: Kind) -> &mut Options {
-        let (index, timeout) = (self.tests.len(), Duration::from_secs(60));
-        self.tests.push(Options {
+        let (index, options) = (self.tests.len(), Options::new());
+        self.tests.push(Test {
             name,
             kind,
-            filters: Vec::new(),
-            env: Vec::new(),
-            timeout,
-            emulator_only: false,
-            gpu_only: false,
+            options,
         });
-        &mut self.tests[index]
+        &mut self.tests[index].options
     }
 
     /// Runs the tests, or in a child process its ranks. Return the result from `main`.
@@ -229,38 +168,45 @@ impl Suite {
 
     /// The trials that run one at a time, and the fault tests.
     fn trials(&self, arguments: &Arguments) -> Result<(Vec<Trial>, Vec<Trial>)> {
-        let chosen = layouts()?;
+        let asked_for = machine::layouts_asked_for()?;
+        let chosen = asked_for.clone().unwrap_or_else(machine::default_layouts);
         let (mut serial, mut cases, mut faults) = (Vec::new(), Vec::new(), Vec::new());
-        for test in self
-            .tests
-            .iter()
-            .filter(|test| !(test.emulator_only && has_gpu()))
-        {
-            match test.kind.clone() {
-                Kind::Plain(body) => serial.push(test.trial(None, move || body())),
-                Kind::Case => cases.extend(
-                    test.layouts(&chosen)
-                        .into_iter()
-                        .map(|layout| (layout, test)),
-                ),
-                Kind::Fault(body) => {
-                    faults.extend(test.layouts(&chosen).into_iter().map(|layout| {
-                        let body = body.clone();
-                        test.trial(Some(&layout.clone()), move || body(layout))
-                    }))
+        for test in &self.tests {
+            let declared = |layout: Option<&Layout>, reason| {
+                not_run(test.name_on(layout), reason, arguments.list)
+            };
+            if let Kind::Plain(body) = test.kind.clone() {
+                serial.push(match test.options.why_not(None) {
+                    Some(reason) => declared(None, reason),
+                    None => test.trial(None, move || body()),
+                });
+                continue;
+            }
+            let places = test.options.places(&chosen, asked_for.is_some());
+            if places.is_empty() {
+                let reason = test.options.why_not(None);
+                serial.push(declared(None, reason.unwrap_or(NOT_CHOSEN.into())));
+            }
+            for (layout, reason) in places {
+                match (reason, test.kind.clone()) {
+                    (Some(reason), _) => serial.push(declared(Some(&layout), reason)),
+                    (None, Kind::Fault(body)) => {
+                        faults.push(test.trial(Some(&layout.clone()), move || body(layout)));
+                    }
+                    (None, _) => cases.push((layout, test)),
                 }
             }
         }
         cases.sort_by(|(left, _), (right, _)| left.cmp(right));
         for world in cases.chunk_by(|(left, _), (right, _)| left == right) {
             let last = world.iter().rposition(|(layout, test)| {
-                !test.lacks_gpu()
+                !test.options.lacks_gpu()
                     && !arguments.is_filtered_out(&test.trial(Some(layout), || Ok(())))
             });
             for (index, (layout, test)) in world.iter().enumerate() {
                 let run = CaseRun {
                     layout: layout.clone(),
-                    timeout: test.timeout,
+                    timeout: test.options.timeout,
                     is_last: last == Some(index),
                     shows_output: arguments.nocapture,
                 };

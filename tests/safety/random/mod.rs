@@ -22,7 +22,7 @@ mod run;
 use std::ops::Range;
 use std::time::Duration;
 
-use nccl_harness::{Layout, Outcome, Rank, Result, Suite, World};
+use nccl_harness::{Layout, Outcome, Rank, Result, Suite, World, why};
 
 use generate::generate;
 
@@ -43,7 +43,7 @@ pub fn register(suite: &mut Suite) {
         let test = suite.fault(format!("random::part_{part}"), move |layout| {
             run_part(&layout, part)
         });
-        test.on("p1").emulator_only();
+        test.on("p1").emulator_only(why::EMULATOR_JUDGES);
     }
 }
 

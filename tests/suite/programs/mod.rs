@@ -16,7 +16,7 @@ use nccl::{Comm, DataType, ReduceOp};
 use nccl_harness::fixture::Fixture;
 use nccl_harness::{Result, Suite};
 
-use crate::cases::{case, has_peers};
+use crate::cases::case;
 use execute::Executor;
 use program::{Launch, Program, draw};
 pub use search::random_programs;
@@ -27,7 +27,7 @@ pub fn register(suite: &mut Suite) {
     case(suite, every_type_and_operator);
     case(suite, every_operation_when_empty);
     case(suite, large_buffers);
-    case(suite, averages_in_a_window).only(has_peers);
+    case(suite, averages_in_a_window).needs_peers();
     search::register(suite);
 }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use nccl_harness::{Layout, Mode, Result, Suite, fits_one_host, runs_peer_kernels, skip};
+use nccl_harness::{Layout, Mode, Result, Suite, fits_one_host, skip, why};
 
 use super::settings::{LOW_LATENCY_SEEDS, SEEDS_PER_WORLD};
 use super::worker::{self, Job, shrunk};
@@ -28,12 +28,12 @@ pub fn register(suite: &mut Suite) {
     suite.script(worker::SCRIPT, worker::script);
     suite.fault("programs::random_programs", random_programs);
     let low_latency = |layout| search_from(LOW_LATENCY_SEEDS, layout);
-    (suite.fault("programs::with_low_latency", low_latency))
-        .only(|layout| runs_peer_kernels(layout.ranks));
+    (suite.fault("programs::with_low_latency", low_latency)).needs_peer_kernels();
     // No default layout has these sizes.
     for ranks in 5..=7 {
         let name = format!("programs::random_programs_on_{ranks}_ranks");
-        (suite.test(name, move || random_programs(Layout::threads(ranks)))).emulator_only();
+        (suite.test(name, move || random_programs(Layout::threads(ranks))))
+            .emulator_only(why::SLOW);
     }
     for version in OLD_VERSIONS {
         suite
@@ -42,7 +42,7 @@ pub fn register(suite: &mut Suite) {
                 random_programs,
             )
             .env("NCCL_EMULATOR_VERSION", version)
-            .emulator_only()
+            .emulator_only(why::OTHER_RELEASE)
             .on("p1,p3,t4");
     }
 }

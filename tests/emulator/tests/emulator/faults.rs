@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use nccl_emulator::hold;
-use nccl_harness::{Layout, Outcome, Rank, Result, SIGKILL, SIGSTOP, Suite, World};
+use nccl_harness::{Layout, Outcome, Rank, Result, SIGKILL, SIGSTOP, Suite, World, why};
 use nccl_sys::*;
 
 use crate::raw::{F32, LONG, OK, Raw, api, at, nccl};
@@ -15,16 +15,16 @@ pub fn register(suite: &mut Suite) {
     suite
         .case("a_mismatch_hangs_until_aborted", mismatch)
         .on("p2,t2")
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
     suite
         .case("both_send_first", both_send_first)
         .on("p2,t2")
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
     suite
         .case("only_the_last_abort_waits", only_the_last_abort_waits)
         .on("t2")
         .env("NCCL_EMULATOR_ABORT_MS", 50)
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
     suite
         .case("a_shared_device_is_refused", |rank| {
             let (raw, status) = Raw::start(rank)?;
@@ -38,7 +38,7 @@ pub fn register(suite: &mut Suite) {
         .env("NCCL_EMULATOR_DEVICES", 1)
         .env("NCCL_HOSTID", "one")
         .env("NCCL_MULTI_RANK_GPU_ENABLE", 0)
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
     suite
         .case("a_shared_device_can_be_allowed", |rank| {
             assert!(rank.shares_gpu() && rank.device() == 0);
@@ -47,7 +47,7 @@ pub fn register(suite: &mut Suite) {
         })
         .on("p2,t2")
         .env("NCCL_EMULATOR_DEVICES", 1)
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
 
     for (name, signal) in [("killed", SIGKILL), ("stopped", SIGSTOP)] {
         let name = format!("a_peer_is_{name}");
@@ -66,7 +66,7 @@ pub fn register(suite: &mut Suite) {
             })
             .on("p3")
             .env("NCCL_HOSTID", "host-{rank}")
-            .emulator_only();
+            .emulator_only(why::TESTS_THE_EMULATOR);
     }
     blocks_the_host(suite, "a_first_call_without_its_peer", |rank| {
         let raw = Raw::new(rank)?;
@@ -96,7 +96,7 @@ fn blocks_the_host(suite: &mut Suite, name: &'static str, script: fn(&mut Rank) 
             assert_eq!(world.outcome(0, Duration::from_millis(100)), Outcome::Hung);
             Ok(())
         })
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
 }
 
 fn abort_while_stuck(rank: &Rank, raw: Raw) -> Result {

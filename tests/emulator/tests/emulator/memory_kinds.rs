@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use nccl_emulator::VIOLATION_STATUS;
-use nccl_harness::{Layout, Outcome, Rank, Result, Suite, World};
+use nccl_harness::{Layout, Outcome, Rank, Result, Suite, World, why};
 use nccl_sys::{NCCL_WIN_COLL_SYMMETRIC, ncclDataType_t, ncclRedOp_t};
 
 use crate::raw::{LONG, Raw, at, nccl};
@@ -166,7 +166,7 @@ fn expect(
         }
         Ok(())
     });
-    test.emulator_only();
+    test.emulator_only(why::TESTS_THE_EMULATOR);
 }
 
 #[rustfmt::skip]

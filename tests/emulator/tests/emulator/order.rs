@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use cudarc::driver::{CudaStream, result, sys};
 use nccl_emulator::fail_once;
-use nccl_harness::{Rank, Result, Suite};
+use nccl_harness::{Rank, Result, Suite, why};
 
 use crate::raw::{OK, Raw, nccl, stream_on};
 use crate::results::capture;
@@ -126,7 +126,7 @@ pub fn register(suite: &mut Suite) {
         suite
             .case(format!("allows_{name}_in_order"), ordered)
             .on("p1")
-            .emulator_only();
+            .emulator_only(why::TESTS_THE_EMULATOR);
     }
     expect_report(
         suite,
@@ -153,8 +153,12 @@ pub fn register(suite: &mut Suite) {
         fill_from_a_new_thread(memory, &stream);
         fill(memory, BYTES, &stream)
     });
-    let mut right =
-        |name, case: fn(&mut Rank) -> Result| _ = suite.case(name, case).on("p1").emulator_only();
+    let mut right = |name, case: fn(&mut Rank) -> Result| {
+        _ = suite
+            .case(name, case)
+            .on("p1")
+            .emulator_only(why::TESTS_THE_EMULATOR)
+    };
     right("the_null_stream_orders_blocking_ones", null_stream_rules);
     right("a_communicator_orders_its_kernels", communicator_order);
     right("disjoint_accesses_need_no_order", disjoint_accesses);

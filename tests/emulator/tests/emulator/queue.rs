@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys;
 use nccl_emulator::hold;
-use nccl_harness::{Rank, Result, Suite};
+use nccl_harness::{Rank, Result, Suite, why};
 
 use crate::raw::{OK, Raw, at};
 
@@ -17,7 +17,7 @@ pub fn register(suite: &mut Suite) {
         .case("a_full_queue_blocks", a_full_queue_blocks)
         .on("p1")
         .env("NCCL_EMULATOR_QUEUE", DEPTH)
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
 }
 
 fn a_full_queue_blocks(rank: &mut Rank) -> Result {

@@ -5,18 +5,22 @@ use std::ptr::{null, null_mut};
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{CudaGraph, CudaStream, DriverError, result};
 use nccl_emulator::hold;
-use nccl_harness::{Rank, Result, Suite};
+use nccl_harness::{Rank, Result, Suite, why};
 use nccl_sys::*;
 
 use crate::raw::{F32, OK, Raw, api, at, nccl, shared_id, stream_on};
 
 pub fn register(suite: &mut Suite) {
-    suite.case("collectives", collectives).emulator_only();
-    suite.case("ring", ring).emulator_only();
+    suite
+        .case("collectives", collectives)
+        .emulator_only(why::TESTS_THE_EMULATOR);
+    suite
+        .case("ring", ring)
+        .emulator_only(why::TESTS_THE_EMULATOR);
     suite
         .case("types_and_operators", types_and_operators)
         .on("p2")
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
     for (name, case) in [
         (
             "split_shrink_grow",
@@ -27,17 +31,20 @@ pub fn register(suite: &mut Suite) {
         ("graphs", graphs),
         ("windows", windows),
     ] {
-        suite.case(name, case).on("p3,t4").emulator_only();
+        suite
+            .case(name, case)
+            .on("p3,t4")
+            .emulator_only(why::TESTS_THE_EMULATOR);
     }
     suite
         .case("nothing_leaks", nothing_leaks)
         .on("p2")
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
     suite
         .case("nonblocking", nonblocking)
         .on("p2,t2")
         .env("NCCL_COMM_BLOCKING", 0)
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
     suite
         .case("an_old_version", |rank| {
             assert_eq!(load()?.version(), Version::new(2, 15, 5));
@@ -50,7 +57,7 @@ pub fn register(suite: &mut Suite) {
         .on("p1")
         .env("NCCL_EMULATOR_VERSION", "2.15.5")
         .env("NCCL_EMULATOR_FAIL", "ncclAllReduce=99@1")
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
 }
 
 fn collectives(rank: &mut Rank) -> Result {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use cudarc::driver::result;
 use nccl_emulator::{VIOLATION_STATUS, hold};
-use nccl_harness::{Layout, Outcome, Rank, Result, Suite, World};
+use nccl_harness::{Layout, Outcome, Rank, Result, Suite, World, why};
 
 use crate::raw::{F32, LONG, OK, Raw, at, nccl, stream_on};
 
@@ -42,7 +42,7 @@ fn expect_report_of_script(suite: &mut Suite, name: &'static str, reason: &'stat
             );
             Ok(())
         })
-        .emulator_only();
+        .emulator_only(why::TESTS_THE_EMULATOR);
 }
 
 pub fn register(suite: &mut Suite) {

@@ -1,7 +1,10 @@
 //! The harness, tested with itself. What must fail runs in a second suite, in a subprocess.
 
+mod declared;
+
 use std::cell::Cell;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
@@ -116,7 +119,8 @@ fn main() -> ExitCode {
                 &["SKIPPED needs_gpu: no GPU"],
             )
         })
-        .emulator_only();
+        .emulator_only("it needs a machine with no GPU");
+    declared::register(&mut suite);
     suite.test("a_bad_layout_is_named", || {
         expect(
             &[],
@@ -128,7 +132,7 @@ fn main() -> ExitCode {
     suite.test("programs_are_found", || {
         assert_eq!(
             example_path("describe-machine")?,
-            std::path::Path::new(env!("CARGO_BIN_EXE_describe-machine"))
+            Path::new(env!("CARGO_BIN_EXE_describe-machine"))
         );
         assert!(example_path("absent").is_err());
         Ok(())
@@ -137,7 +141,17 @@ fn main() -> ExitCode {
 }
 
 fn expect(arguments: &[&str], env: &[(&str, &str)], passes: bool, texts: &[&str]) -> Result {
-    let output = Command::new(std::env::current_exe()?)
+    expect_of(&std::env::current_exe()?, arguments, env, passes, texts)
+}
+
+fn expect_of(
+    program: &Path,
+    arguments: &[&str],
+    env: &[(&str, &str)],
+    passes: bool,
+    texts: &[&str],
+) -> Result {
+    let output = Command::new(program)
         .args(arguments)
         .envs([
             ("INNER_SUITE", "1"),
@@ -188,5 +202,6 @@ fn inner_suite() -> Suite {
     });
     suite.case("skips", |_| skip("no tool"));
     suite.test("needs_gpu", || Err("it ran".into())).gpu_only();
+    declared::register_inner(&mut suite);
     suite
 }
