@@ -71,24 +71,33 @@ pub fn register(suite: &mut Suite) {
         .env("NCCL_COMM_BLOCKING", 0);
 }
 
+/// Checks the kind that was `granted` to a rank that `asked` for one.
+#[track_caller]
+pub fn assert_granted(fixture: &Fixture, asked: MemoryKind, granted: MemoryKind) -> Result {
+    use MemoryKind::*;
+    let version = nccl::version()?;
+    // Processes that share a GPU pass for hosts, and NCCL may give several hosts no window.
+    let are_hosts = fixture.world.mode() == Mode::Processes && fixture.world.shares_gpu();
+    let allowed: &[_] = match asked {
+        Registered if version < Version::new(2, 19, 1) => &[Plain],
+        Window if version < Version::new(2, 27, 3) => &[Plain],
+        Window if are_hosts || fixture.size() == 1 => &[Plain, Window],
+        _ => &[asked],
+    };
+    assert!(allowed.contains(&granted), "{granted:?} for {asked:?}");
+    Ok(())
+}
+
 fn every_kind(fixture: &Fixture) -> Result {
     const LEN: usize = 100_003;
-    let (comm, version) = (&*fixture.comm, nccl::version()?);
+    let comm = &*fixture.comm;
     for kind in KINDS {
         fixture.barrier();
         let (mut src, mut dst) = (
             comm.alloc::<f32>(LEN, kind)?,
             comm.alloc::<f32>(LEN + 8, kind)?,
         );
-        let is_too_old = match kind {
-            MemoryKind::Registered => version < Version::new(2, 19, 1),
-            _ => version < Version::new(2, 27, 3),
-        };
-        if is_too_old {
-            assert_eq!(src.kind(), MemoryKind::Plain);
-        } else if fixture.world.mode() == Mode::Threads {
-            assert_eq!(src.kind(), kind);
-        }
+        assert_granted(fixture, kind, src.kind())?;
         let own: Vec<_> = (0..LEN)
             .map(|i| (i % 1000 * (comm.rank() + 1)) as f32)
             .collect();

@@ -6,7 +6,7 @@ use nccl::{Comm, DataType, MemoryKind, RawBuffer, ReduceOp};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, terms_of, with_fixture};
 use nccl_harness::{Result, Suite};
 
-use crate::memory::KINDS;
+use crate::memory::{KINDS, assert_granted};
 use crate::staging::PART;
 
 const BYTES: usize = 2 << 20;
@@ -67,8 +67,10 @@ fn results(fixture: &Fixture) -> Result {
             fixture.together(comm, || unsafe { comm.register(address, BYTES, kind) })
         };
         for kind in KINDS {
+            let allocated = fixture.between_barriers(|| Ok(comm.alloc::<u8>(1, kind)?.kind()))?;
             let registered = register(comm, kind)?;
-            assert!(registered.kind() == kind || !fixture.world.is_emulated());
+            assert_eq!(registered.kind(), allocated);
+            assert_granted(fixture, kind, registered.kind())?;
             // A second communicator's registration ends first.
             let second = register(&other, MemoryKind::Registered)?;
             fixture.together(&other, || second.deregister())?;
@@ -93,6 +95,7 @@ fn bad_ranges(fixture: &Fixture) -> Result {
         let misaligned = register(comm, address + 16, 16, MemoryKind::Window);
         assert_fails(misaligned, "a multiple of 4096");
         let registered = register(comm, address, BYTES, kind)?;
+        assert_granted(fixture, kind, registered.kind())?;
         if registered.kind() == kind {
             assert_fails(register(comm, address, BYTES, kind), "registered already");
             assert_fails(register(&other, address + 4096, 4096, kind), "overlap");

@@ -35,6 +35,9 @@ pub fn cancels_slowly() -> bool {
     gpu_count() > 0 && nccl::version().is_ok_and(|loaded| loaded < Version::new(2, 26, 0))
 }
 
+/// How soon such a kernel must have ended, while other worlds share the GPU.
+const SLOW_CANCEL_BOUND: Duration = Duration::from_secs(60);
+
 pub fn pause(milliseconds: u64) {
     thread::sleep(Duration::from_millis(milliseconds));
 }
@@ -201,19 +204,23 @@ impl Member<'_> {
     /// Reports how long ago `start` was, which must be within the bound.
     #[track_caller]
     pub fn in_time(&self, what: &str, start: Instant) {
-        let took = start.elapsed();
-        self.measured(format!("{what} after {took:.2?}"));
-        let bound = bound(!self.world.is_emulated());
-        assert!(took <= bound, "{what} only after {took:.2?}");
+        self.within(bound(!self.world.is_emulated()), what, start);
     }
 
     /// As [`in_time`](Self::in_time), for what waits until NCCL has cancelled a kernel.
     #[track_caller]
     pub fn cancelled_in_time(&self, what: &str, start: Instant) {
         match cancels_slowly() {
-            true => self.measured(format!("{what} after {:.2?}", start.elapsed())),
+            true => self.within(SLOW_CANCEL_BOUND, what, start),
             false => self.in_time(what, start),
         }
+    }
+
+    #[track_caller]
+    fn within(&self, bound: Duration, what: &str, start: Instant) {
+        let took = start.elapsed();
+        self.measured(format!("{what} after {took:.2?}"));
+        assert!(took <= bound, "{what} only after {took:.2?}");
     }
 
     /// The error that a survivor must have, soon after the fault at `start`.

@@ -21,7 +21,6 @@ pub fn register(suite: &mut Suite) {
             layout.mode == Mode::Threads
         })
         .gpu_layouts("p3", why::SLOW);
-    bare_case(suite, the_front_page_program_runs).on("p1");
     bare_case(suite, no_gpu_is_an_error)
         .env("NCCL_EMULATOR_DEVICES", 0)
         .emulator_only(why::OTHER_MACHINE)
@@ -139,23 +138,6 @@ fn two_ranks_on_one_gpu_are_explained(fixture: &Fixture) -> Result {
         }
     }
     fixture.assert_usable(&fixture.comm)
-}
-
-#[rustfmt::skip]
-fn the_front_page_program_runs(_: &Rank) -> Result {
-    use nccl::{Comm, ReduceOp};
-
-    fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
-        let comm = Comm::from_env()?; // under mpirun, srun or torchrun; alone, a world of one
-        let stream = comm.stream();
-        let mut x = stream.clone_htod(&[comm.rank() as f32; 1024])?;
-        comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
-        comm.broadcast(&mut x, 0)?;
-        comm.synchronize()?;
-        println!("rank {} of {}: {}", comm.rank(), comm.size(), stream.clone_dtoh(&x)?[0]);
-        Ok(())
-    }
-    main()
 }
 
 /// How each call that looks for a GPU ends.

@@ -8,6 +8,7 @@ mod bad_streams;
 mod c_functions;
 mod cases;
 mod connecting;
+mod front_page;
 mod groups;
 mod hardware;
 mod history;
@@ -28,10 +29,14 @@ mod threads;
 mod two_threads;
 
 fn main() -> std::process::ExitCode {
+    if let Some(status) = front_page::run_if_asked() {
+        return status;
+    }
     let mut suite = nccl_harness::Suite::new();
     // Cases that make more communicators come last, since each takes some of a GPU's queues.
     for register in [
         c_functions::register,
+        front_page::register,
         programs::register,
         bad_input::register,
         bad_streams::register,

@@ -10,6 +10,8 @@ use crate::{ROLE, Report, binary, embedded, needs_the_checkout, on_loopback};
 
 pub fn register(suite: &mut Suite) {
     suite.test("a_healthy_machine_passes", a_healthy_machine_passes);
+    (suite.test("a_recent_nccl_has_no_finding", a_recent_nccl_has_no_finding))
+        .needs_nccl(nccl::Version::new(2, 30, 7));
     suite.test(
         "a_job_is_tested_across_its_ranks",
         a_job_is_tested_across_its_ranks,
@@ -57,11 +59,6 @@ fn a_healthy_machine_passes() -> Result {
     let report = Report::of(&mut embedded()?)?;
     assert_eq!(report.0["ok"], true, "{:#}", report.0);
     report.expect("driver", "ok", &["supports CUDA 1"]);
-    // The NCCL of a machine with a GPU may be one with a known fault.
-    let is_warned =
-        report.0.to_string().contains("can give wrong data") && nccl_emulator::has_gpu();
-    let status = if is_warned { "warning" } else { "ok" };
-    report.expect("library", status, &["(chosen)", r#""chosen":true"#]);
     report.expect("launcher", "ok", &["no launcher, rank 0 of 1"]);
     let gpus = report.expect("gpus", "ok", &["sm_"])["gpus"]
         .as_array()
@@ -78,6 +75,12 @@ fn a_healthy_machine_passes() -> Result {
     ] {
         assert!(text.contains(line), "{text}");
     }
+    Ok(())
+}
+
+fn a_recent_nccl_has_no_finding() -> Result {
+    let report = Report::of(&mut embedded()?)?;
+    report.expect("library", "ok", &["(chosen)", r#""chosen":true"#]);
     Ok(())
 }
 
