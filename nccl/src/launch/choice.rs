@@ -25,7 +25,7 @@ struct SingleRank;
 
 impl Rendezvous for SingleRank {
     fn share(&self, meeting: &Meeting, make_id: &dyn Fn() -> Result<UniqueId>) -> Result<UniqueId> {
-        meeting.check_rank_and_size("the launch", 0, 1)?;
+        meeting.check_rank_and_size("the launch", (0, 1))?;
         make_id()
     }
 }

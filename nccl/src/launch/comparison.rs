@@ -1,72 +1,57 @@
 //! Comparing the settings of the ranks that meet. No input or output happens here.
 
-use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
 
 use super::rank_settings::{VERSION, conflict, meaning, names};
+use crate::types::agreement::{briefly, groups};
 use crate::types::differences::Differences;
 use crate::types::error::Result;
 use crate::types::launch_error::LaunchError;
-use crate::types::rank_names;
 use crate::types::unique_id::UniqueId;
 
 /// The most that is sent of a rank's settings, or of a comparison.
-pub(super) const TEXT_BYTES: usize = 2048;
+pub(super) const TEXT_BYTES: usize = 2032;
 
 const MOST_VALUES: usize = 4;
-const MOST_RUNS: usize = 8;
 
 const ERROR: char = 'E';
 const WARNING: char = 'W';
 
+const ADVICE: &str = "Give every rank the same. NCCL_RS_LIBRARY chooses the NCCL, variables also \
+                      come from ~/.nccl.conf and /etc/nccl.conf, and Open MPI passes them to other \
+                      hosts only with -x";
+
 /// What the ranks differ in, as it is sent: empty, or `ERROR` or `WARNING` and then the lines.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Comparison(pub String);
 
 impl Comparison {
-    /// Takes each rank's settings in rank order, or `None` where it sent none.
+    /// Takes each rank's settings in rank order, or `None` where it has another protocol.
     pub fn of<'a>(ranks: impl IntoIterator<Item = Option<&'a str>>) -> Self {
-        let mut alike = HashMap::<_, Vec<_>>::new();
-        for (rank, settings) in ranks.into_iter().enumerate() {
-            alike.entry(settings).or_default().push(rank);
+        let alike = groups(ranks);
+        if let Some((_, ranks)) = alike.iter().find(|(settings, _)| settings.is_none()) {
+            return Self(format!("{ERROR}{}", other_release(briefly(ranks))));
         }
-        let silent = alike.remove(&None);
-        let mut alike = Vec::from_iter(alike);
-        alike.sort_unstable_by_key(|(_, ranks)| ranks[0]);
-
         let (mut errors, mut warnings) = (Vec::new(), Vec::new());
         for name in names() {
-            let mut values = BTreeMap::new();
-            for (settings, ranks) in &alike {
-                let mut lines = settings.unwrap_or_default().lines();
-                let value = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
-                // A rank that has no NCCL gets a better error from its init.
-                if let Some(value) = value.or((name != VERSION).then_some("")) {
-                    let entry = values.entry(meaning(name, value));
-                    entry.or_insert((value, Vec::new())).1.extend(ranks);
+            let values = distinct_values(name, &alike);
+            if values.len() > 1 {
+                let texts = Vec::from_iter(values.iter().map(|(value, _)| *value));
+                match conflict(name, &texts) {
+                    true => errors.push(describe(name, &values)),
+                    false => warnings.push(describe(name, &values)),
                 }
             }
-            if values.len() > 1 {
-                let is_error = conflict(
-                    name,
-                    &Vec::from_iter(values.values().map(|(value, _)| *value)),
-                );
-                let lines = if is_error { &mut errors } else { &mut warnings };
-                lines.push(describe(name, values.into_values().collect()));
-            }
         }
-        warnings.extend(silent.map(not_compared));
-        let kind = match (errors.is_empty(), warnings.is_empty()) {
-            (true, true) => return Self::default(),
-            (true, false) => WARNING,
-            (false, _) => ERROR,
-        };
-        let lines = if kind == ERROR { errors } else { warnings };
-        Self(cut(&format!("{kind}{}", lines.join("\n"))).to_owned())
-    }
-
-    /// For a rank whose server answered with no comparison.
-    pub fn not_made_by(server: usize) -> Self {
-        Self(format!("{WARNING}{}", not_compared(vec![server])))
+        let text = |kind, lines: Vec<String>| format!("{kind}{}", lines.join("\n"));
+        Self(if !errors.is_empty() {
+            let room = TEXT_BYTES - ADVICE.len() - 1;
+            format!("{}\n{ADVICE}", cut(&text(ERROR, errors), room))
+        } else if !warnings.is_empty() {
+            cut(&text(WARNING, warnings), TEXT_BYTES).to_owned()
+        } else {
+            String::new()
+        })
     }
 
     pub fn is_error(&self) -> bool {
@@ -76,11 +61,7 @@ impl Comparison {
     /// Adds the warning to the id, or puts the error in place of the meeting's outcome.
     pub fn apply(&self, outcome: Result<UniqueId>) -> Result<UniqueId> {
         if let Some(lines) = self.0.strip_prefix(ERROR) {
-            let differences = format!(
-                "{lines}\nGive every rank the same. NCCL_RS_LIBRARY chooses the NCCL, variables also \
-                 come from ~/.nccl.conf and /etc/nccl.conf, and Open MPI passes them to other hosts \
-                 only with -x"
-            );
+            let differences = lines.to_owned();
             return Err(LaunchError::RanksDiffer { differences }.into());
         }
         let mut id = outcome?;
@@ -95,57 +76,56 @@ impl Comparison {
     }
 }
 
-/// The whole lines that fit `TEXT_BYTES`.
-pub(super) fn cut(text: &str) -> &str {
-    if text.len() <= TEXT_BYTES {
+/// The `differences` of ranks that have different protocols.
+pub(super) fn other_release(who: impl Display) -> String {
+    format!(
+        "    {who} came with another release of the crate `nccl`, whose protocol differs\n\
+         Build all ranks with one release"
+    )
+}
+
+/// The whole lines that fit `limit`.
+pub(super) fn cut(text: &str, limit: usize) -> &str {
+    if text.len() <= limit {
         return text;
     }
-    let end = text.as_bytes()[..TEXT_BYTES]
+    let end = text.as_bytes()[..limit]
         .iter()
         .rposition(|&byte| byte == b'\n');
     &text[..end.unwrap_or(0)]
 }
 
-/// `text` in exactly `TEXT_BYTES`.
-pub(super) fn padded(text: &str) -> Vec<u8> {
-    let mut bytes = cut(text).as_bytes().to_vec();
-    bytes.resize(TEXT_BYTES, 0);
-    bytes
+/// One spelling of each value that `name` has, with its ranks. It starts from groups of ranks that
+/// are alike in all settings, since even a large job has few.
+fn distinct_values<'a>(
+    name: &str,
+    alike: &[(Option<&'a str>, Vec<usize>)],
+) -> Vec<(&'a str, Vec<usize>)> {
+    let spelled = Vec::from_iter(alike.iter().filter_map(|(settings, ranks)| {
+        // A meeting that was made by hand has no settings.
+        let mut lines = settings.filter(|text| !text.is_empty())?.lines();
+        let value = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+        // A rank that has no NCCL gets a better error from its init.
+        Some((value.or((name != VERSION).then_some(""))?, &ranks[..]))
+    }));
+    let meanings = groups(spelled.iter().map(|(value, _)| meaning(name, value)));
+    let merge = |(_, same): (_, Vec<usize>)| {
+        let mut ranks = Vec::from_iter(same.iter().flat_map(|&index| spelled[index].1).copied());
+        ranks.sort_unstable();
+        (spelled[same[0]].0, ranks)
+    };
+    meanings.into_iter().map(merge).collect()
 }
 
-pub(super) fn unpadded(bytes: &[u8]) -> String {
-    let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
-    String::from_utf8_lossy(text).into_owned()
-}
-
-fn not_compared(ranks: Vec<usize>) -> String {
-    let ranks = named(&ranks);
-    format!("    {ranks} sent no settings to compare, as with an older release of this crate")
-}
-
-fn describe(name: &str, mut values: Vec<(&str, Vec<usize>)>) -> String {
-    values
-        .iter_mut()
-        .for_each(|(_, ranks)| ranks.sort_unstable());
-    values.sort_unstable_by_key(|(_, ranks)| ranks[0]);
+fn describe(name: &str, values: &[(&str, Vec<usize>)]) -> String {
     let mut parts = Vec::from_iter(values.iter().take(MOST_VALUES).map(|(value, ranks)| {
         let value = if value.is_empty() { "not set" } else { value };
-        format!("{value} on {}", named(ranks))
+        format!("{value} on {}", briefly(ranks))
     }));
     if values.len() > MOST_VALUES {
         parts.push("something else on the others".into());
     }
     format!("    {name} is {}", parts.join("; "))
-}
-
-fn named(ranks: &[usize]) -> String {
-    let runs = ranks.chunk_by(|left, right| left + 1 == *right);
-    let shown = runs.take(MOST_RUNS).map(<[_]>::len).sum();
-    let first = rank_names::named(&ranks[..shown]);
-    match ranks.len() - shown {
-        0 => first,
-        more => format!("{first} and {more} more"),
-    }
 }
 
 #[cfg(test)]

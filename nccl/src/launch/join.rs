@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use super::comparison::cut;
+use super::comparison::{TEXT_BYTES, cut};
 use super::detect::Launch;
 use super::rank_settings;
 use super::rendezvous::meeting::{Meeting, Rendezvous};
@@ -113,7 +113,7 @@ impl CommBuilder {
         let settings = self.choices.resolve()?;
         let own = rank_settings::of_this_rank(crate::ffi::nccl::version().ok(), &settings);
         let mut meeting = Meeting::new(rank, size, settings.timeout)?;
-        meeting.settings = Some(cut(&own).to_owned());
+        meeting.settings = cut(&own, TEXT_BYTES).to_owned();
         Ok(meeting)
     }
 }

@@ -1,17 +1,23 @@
 //! Joining from a communicator of rsmpi.
 
+use std::time::Duration;
+
 use ::mpi::traits::{Communicator, CommunicatorCollectives, Root};
 
-use super::comparison::{Comparison, TEXT_BYTES, padded, unpadded};
+use super::comparison::{Comparison, other_release};
 use super::detect::device_for;
 use super::rendezvous::meeting::Meeting;
+use super::rendezvous::wire::{PADDED_BYTES, padded, unpadded};
 use crate::comm::{Comm, CommBuilder};
-use crate::ffi::cuda::default_stream;
-use crate::ffi::cuda::device_count;
+use crate::ffi::cuda::{default_stream, device_count};
 use crate::os::backoff::Backoff;
+use crate::os::deadline::Deadline;
 use crate::types::error::Result;
 use crate::types::launch_error::{LaunchError, MissingRanks};
 use crate::types::unique_id::UniqueId;
+
+/// Ranks that have the id go straight on to compare their settings. One that has not by now never will.
+const COMPARING_LIMIT: Duration = Duration::from_secs(10);
 
 impl Comm {
     /// Makes a communicator with the ranks of an MPI communicator, for programs that already call
@@ -59,7 +65,9 @@ impl CommBuilder {
     /// [`LaunchError::RanksDiffer`].
     pub fn shared_id_from_mpi(&self, world: &impl Communicator) -> Result<UniqueId> {
         let meeting = self.meeting(world.rank() as usize, world.size() as usize)?;
-        wait_for_all(world, &meeting)?;
+        if !all_come(world, meeting.deadline) {
+            return Err(meeting.timeout("an MPI barrier", MissingRanks::default()));
+        }
 
         let made = (meeting.rank() == 0).then(UniqueId::new);
         let id = made.as_ref().and_then(|made| made.as_ref().ok());
@@ -73,34 +81,39 @@ impl CommBuilder {
     }
 }
 
-fn compare(world: &impl Communicator, meeting: &Meeting) -> Result<Comparison> {
-    // A rank of a release that does not compare has left by now, which must not be a hang.
-    wait_for_all(world, meeting)?;
+fn compare(world: &impl Communicator, meeting: &Meeting) -> Result<Comparison, LaunchError> {
+    let refuse = |who| LaunchError::RanksDiffer {
+        differences: other_release(who),
+    };
+    if !all_come(world, Deadline::after(Some(COMPARING_LIMIT))) {
+        return Err(refuse("a rank that did not stay to compare settings"));
+    }
     let root = world.process_at_rank(0);
-    let mut text = padded(meeting.settings.as_deref().unwrap_or_default());
+    let mut text = padded(&meeting.settings);
     if meeting.rank() == 0 {
-        let mut all = vec![0; TEXT_BYTES * meeting.size()];
+        let mut all = vec![0; PADDED_BYTES * meeting.size()];
         root.gather_into_root(&text[..], &mut all[..]);
-        let all = Vec::from_iter(all.chunks(TEXT_BYTES).map(unpadded));
-        text = padded(&Comparison::of(all.iter().map(|text| Some(&**text))).0);
+        text = padded(&Comparison::of(all.chunks(PADDED_BYTES).map(unpadded)).0);
     } else {
         root.gather_into(&text[..]);
     }
     root.broadcast_into(&mut text[..]);
-    Ok(Comparison(unpadded(&text)))
+    Ok(Comparison(
+        unpadded(&text).ok_or_else(|| refuse("rank 0"))?.into(),
+    ))
 }
 
 /// MPI's blocking calls have no deadline, so they start only when every rank is here.
-fn wait_for_all(world: &impl Communicator, meeting: &Meeting) -> Result<()> {
+fn all_come(world: &impl Communicator, deadline: Deadline) -> bool {
     let backoff = Backoff::for_storage(1);
     let mut barrier = world.immediate_barrier();
     while let Err(pending) = barrier.test() {
-        if !backoff.pause_before(meeting.deadline) {
+        if !backoff.pause_before(deadline) {
             // MPI cannot cancel a barrier, and rsmpi panics if an unfinished request is dropped.
             std::mem::forget(pending);
-            return Err(meeting.timeout("an MPI barrier", MissingRanks::default()));
+            return false;
         }
         barrier = pending;
     }
-    Ok(())
+    true
 }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::meeting::Meeting;
 use super::wire::{Hello, Reply};
-use crate::launch::comparison::Comparison;
+use crate::launch::comparison::{Comparison, other_release};
 use crate::types::digest::Digest;
 use crate::types::error::Result;
 use crate::types::launch_error::{LaunchError, MissingRanks};
@@ -54,10 +54,11 @@ impl<'a> Participant<'a> {
             .unwrap_or_default()
             .iter()
             .copied()
-            .fold(Digest::of(&[]), Digest::number);
+            .fold(Digest::of(&[]), Digest::number)
+            .value();
         Hello {
             nonce,
-            members: members.value(),
+            members: Some((members ^ (members >> 64)) as u64),
             rank: self.meeting.rank(),
             size: self.meeting.size(),
         }
@@ -74,19 +75,19 @@ impl<'a> Participant<'a> {
     }
 
     /// Whether the reply came from a server that is not a member, so that another may yet answer.
-    pub(super) fn can_retry_after(&self, reply: &Reply) -> bool {
-        matches!(*reply, Reply::GaveUp { server } if !self.includes(server))
+    pub(super) fn can_retry_after(&self, reply: &[u8]) -> bool {
+        matches!(Reply::decode(reply), Some((Reply::GaveUp { server }, _)) if !self.includes(server))
     }
 
-    /// A client's outcome. The server sends a comparison only to clients that sent their settings.
     pub(super) fn client_outcome(
         &self,
         channel: impl fmt::Display,
-        reply: Reply,
-        comparison: Option<Comparison>,
+        reply: &[u8],
     ) -> Result<UniqueId> {
-        let unanswered = || (self.meeting.settings.as_ref()).map(|_| Comparison::not_made_by(0));
-        let comparison = comparison.or_else(unanswered).unwrap_or_default();
+        let Some((reply, comparison)) = Reply::decode(reply) else {
+            let differences = other_release(self.list().map_or("rank 0", |_| "a member"));
+            return Err(LaunchError::RanksDiffer { differences }.into());
+        };
         comparison.apply(self.outcome(channel, reply))
     }
 
@@ -141,7 +142,7 @@ pub(super) struct Attendance<'a> {
     participant: &'a Participant<'a>,
     own: Hello,
     clients: HashMap<ClientId, Hello>,
-    /// The settings of each rank that is here, if it sent any.
+    /// The settings of each rank that is here, or `None` if it has another protocol.
     present: HashMap<usize, Option<String>>,
     /// Includes ranks that came and then timed out, so that they are not reported as missing.
     ever_present: HashSet<usize>,
@@ -156,13 +157,14 @@ impl<'a> Attendance<'a> {
             own: participant.hello(0),
             clients: HashMap::new(),
             ever_present: HashSet::from([meeting.rank()]),
-            present: HashMap::from([(meeting.rank(), meeting.settings.clone())]),
+            present: HashMap::from([(meeting.rank(), Some(meeting.settings.clone()))]),
             conflict: None,
         }
     }
 
-    pub fn admit(&mut self, id: ClientId, hello: Hello, settings: Option<String>) {
-        let rank = hello.rank;
+    /// A client of another protocol waits like the rest, so that ranks that come later hear of it too.
+    pub fn admit(&mut self, id: ClientId, hello: Hello, settings: &str) {
+        let (rank, settings) = (hello.rank, hello.members.map(|_| settings.to_owned()));
         self.clients.insert(id, hello);
         if hello.size != self.own.size {
             self.fail(Reply::SizeMismatch {
@@ -172,7 +174,7 @@ impl<'a> Attendance<'a> {
             });
         } else if !self.participant.includes(rank) {
             // It hears at the end whether it was left out, since this meeting may yet fail.
-        } else if hello.members != self.own.members {
+        } else if hello.members.is_some() && hello.members != self.own.members {
             self.fail(Reply::MembersDiffer { rank });
         } else if self.present.insert(rank, settings).is_none() {
             self.ever_present.insert(rank);
@@ -186,14 +188,16 @@ impl<'a> Attendance<'a> {
     }
 
     /// Removes a client that stopped waiting, and returns its reply.
-    pub fn leave(&mut self, id: ClientId) -> Option<Reply> {
+    pub fn leave(&mut self, id: ClientId) -> Option<Vec<u8>> {
         let hello = self.clients.remove(&id)?;
-        let reply = self.failure();
+        let reply = match self.participant.includes(hello.rank) {
+            true => self.failure(),
+            false => Reply::LeftOut,
+        };
         self.present.remove(&hello.rank);
-        Some(if self.participant.includes(hello.rank) {
-            reply
-        } else {
-            Reply::LeftOut
+        Some(match hello.members {
+            Some(_) => reply.encode(&Comparison::default()),
+            None => Reply::refusal(self.own.rank),
         })
     }
 
@@ -219,16 +223,13 @@ impl<'a> Attendance<'a> {
     pub fn close(
         self,
         channel: impl fmt::Display,
-        mut send: impl FnMut(ClientId, Reply, &Comparison),
+        mut send: impl FnMut(ClientId, Vec<u8>),
     ) -> Result<UniqueId> {
         let server = self.own.rank;
         let has_met = self.has_met();
-        let comparison = match has_met && self.participant.meeting.settings.is_some() {
-            true => Comparison::of(
-                self.participant
-                    .members()
-                    .map(|rank| self.present[&rank].as_deref()),
-            ),
+        let settings = |rank| self.present.get(&rank).map_or(Some(""), Option::as_deref);
+        let comparison = match has_met {
+            true => Comparison::of((0..self.own.size).map(settings)),
             false => Comparison::default(),
         };
         let made = (has_met && !comparison.is_error()).then(self.participant.make_id);
@@ -239,11 +240,12 @@ impl<'a> Attendance<'a> {
         };
         for (&id, hello) in &self.clients {
             let own_reply = match reply {
-                _ if hello.members == self.own.members => reply.clone(),
-                Reply::Id(_) => Reply::LeftOut,
-                _ => Reply::GaveUp { server },
+                _ if hello.members.is_none() => Reply::refusal(server),
+                _ if hello.members == self.own.members => reply.encode(&comparison),
+                Reply::Id(_) => Reply::LeftOut.encode(&comparison),
+                _ => Reply::GaveUp { server }.encode(&comparison),
             };
-            send(id, own_reply, &comparison);
+            send(id, own_reply);
         }
         comparison.apply(made.unwrap_or_else(|| self.participant.outcome(channel, reply)))
     }

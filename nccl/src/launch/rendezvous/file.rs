@@ -9,14 +9,13 @@ use std::path::{Path, PathBuf};
 use super::attendance::Participant;
 use super::kv_store::{self, KvStore};
 use super::meeting::{Meeting, Rendezvous};
-use crate::launch::comparison::TEXT_BYTES;
 use crate::launch::os::nonce;
 use crate::types::error::Result;
 use crate::types::launch_error::LaunchError;
 use crate::types::unique_id::UniqueId;
 
 /// No message of ours is longer.
-const READ_LIMIT: u64 = TEXT_BYTES as u64;
+const READ_LIMIT: u64 = 4096;
 
 /// Meets in a folder that every rank can write to, as the same user.
 ///

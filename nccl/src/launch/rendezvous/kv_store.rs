@@ -2,7 +2,7 @@
 //!
 //! The server announces a nonce, clients send their hellos to an inbox named after it, and each
 //! reply is stored under the nonce of its hello. So what a dead job left behind is never mistaken
-//! for a reply. Settings and their comparison have keys of their own, which older releases ignore.
+//! for a reply. A client's settings are under its nonce too.
 //!
 //! Storage does not tell when a client dies. So the server announces a new nonce, and all clients send
 //! their hellos again, until a *round* brings every rank and no client that is new.
@@ -13,7 +13,6 @@ use std::{fmt, io};
 use super::attendance::{Attendance, Participant};
 use super::meeting::GRACE;
 use super::wire::{Hello, Reply};
-use crate::launch::comparison::Comparison;
 use crate::launch::os::nonce;
 use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
@@ -61,7 +60,6 @@ pub(super) fn meet(
     } else {
         let outcome = exchange.join();
         exchange.store.remove(&settings_key(hello.nonce));
-        exchange.store.remove(&comparison_key(hello.nonce));
         outcome
     };
     outcome.map_err(|failure| match failure {
@@ -84,8 +82,8 @@ struct Exchange<'a> {
     hello: Hello,
     /// Where the server announces its nonce.
     server_key: String,
-    /// Of each client that the server knows, if it sent any.
-    settings: HashMap<u128, Option<String>>,
+    /// Of each client that the server knows.
+    settings: HashMap<u128, String>,
 }
 
 fn inbox_key(server: u128) -> String {
@@ -100,16 +98,7 @@ fn settings_key(client: u128) -> String {
     format!("{client:032x}.settings")
 }
 
-fn comparison_key(client: u128) -> String {
-    format!("{client:032x}.comparison")
-}
-
 impl Exchange<'_> {
-    fn text(&mut self, name: &str) -> io::Result<Option<String>> {
-        let bytes = self.store.get(name)?;
-        Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
-    }
-
     /// The nonce that was announced last. Its server may be long dead.
     fn announced(&mut self) -> io::Result<Option<u128>> {
         Ok(self
@@ -139,15 +128,9 @@ impl Exchange<'_> {
         gathered?;
 
         let mut stored = Ok(());
-        let outcome = attendance.close(self.channel, |client, reply, comparison| {
-            let compares = self.participant.meeting.settings.is_some();
-            if stored.is_ok() && compares && self.settings[&client].is_some() {
-                stored = self
-                    .store
-                    .set(&comparison_key(client), comparison.0.as_bytes());
-            }
+        let outcome = attendance.close(self.channel, |client, reply| {
             if stored.is_ok() {
-                stored = self.store.set(&reply_key(client), &reply.encode());
+                stored = self.store.set(&reply_key(client), &reply);
             }
         });
         let id = outcome?;
@@ -183,14 +166,15 @@ impl Exchange<'_> {
                 };
                 if coming != 1 {
                     if let Some(reply) = attendance.leave(client) {
-                        self.store.set(&reply_key(client), &reply.encode())?;
+                        self.store.set(&reply_key(client), &reply)?;
                         ranks.remove(&hello.rank);
                     }
                     continue;
                 }
                 if !self.settings.contains_key(&client) {
-                    let settings = self.text(&settings_key(client))?;
-                    self.settings.insert(client, settings);
+                    let settings = self.store.get(&settings_key(client))?.unwrap_or_default();
+                    self.settings
+                        .insert(client, String::from_utf8_lossy(&settings).into_owned());
                     new.insert(client);
                 }
                 came.insert(client);
@@ -199,7 +183,7 @@ impl Exchange<'_> {
                     Some(other) if new.contains(&other) || new.contains(&client) => {
                         may_be_restarted = true
                     }
-                    _ => attendance.admit(client, hello, self.settings[&client].clone()),
+                    _ => attendance.admit(client, hello, &self.settings[&client]),
                 }
             }
             if let Some(duplicate) = self
@@ -225,10 +209,8 @@ impl Exchange<'_> {
     }
 
     fn join(&mut self) -> Result<UniqueId, Failure> {
-        if let Some(settings) = &self.participant.meeting.settings {
-            self.store
-                .set(&settings_key(self.hello.nonce), settings.as_bytes())?;
-        }
+        let settings = self.participant.meeting.settings.as_bytes();
+        self.store.set(&settings_key(self.hello.nonce), settings)?;
         let mut server = None;
         let backoff = Backoff::for_storage(self.participant.count());
         let reply = loop {
@@ -249,18 +231,19 @@ impl Exchange<'_> {
                     .flatten();
             }
         };
-        let no_server = || Reply::Missing(MissingRanks::new(1, [self.participant.lowest()]));
-        let reply = reply.unwrap_or_else(no_server);
-        let comparison = self
-            .text(&comparison_key(self.hello.nonce))?
-            .map(Comparison);
-        Ok(self
-            .participant
-            .client_outcome(self.channel, reply, comparison)?)
+        let Some(reply) = reply else {
+            let server = MissingRanks::new(1, [self.participant.lowest()]);
+            return Err(self
+                .participant
+                .meeting
+                .timeout(self.channel, server)
+                .into());
+        };
+        Ok(self.participant.client_outcome(self.channel, &reply)?)
     }
 
     /// A server that is alive answers with the ranks that are missing.
-    fn leave(&mut self, server: u128) -> io::Result<Option<Reply>> {
+    fn leave(&mut self, server: u128) -> io::Result<Option<Vec<u8>>> {
         self.send_hello(server, false)?;
         let (backoff, grace) = (Backoff::for_storage(1), Deadline::after(Some(GRACE)));
         loop {
@@ -271,12 +254,8 @@ impl Exchange<'_> {
         }
     }
 
-    fn take_reply(&mut self) -> io::Result<Option<Reply>> {
+    fn take_reply(&mut self) -> io::Result<Option<Vec<u8>>> {
         let name = reply_key(self.hello.nonce);
-        let Some(bytes) = self.store.get(&name)? else {
-            return Ok(None);
-        };
-        self.store.remove(&name);
-        Ok(Reply::decode(&bytes))
+        Ok(self.store.get(&name)?.inspect(|_| self.store.remove(&name)))
     }
 }

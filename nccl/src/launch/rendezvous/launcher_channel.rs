@@ -1,11 +1,16 @@
-//! What PMI and PMIx have in common: rank 0 stores the id as text, and all read it after a barrier.
-//! Each rank's settings cross the same barrier, under keys that older releases ignore.
+//! Meeting in a launcher's store, through PMI or PMIx. Rank 0 stores the id, and every rank its
+//! settings. After one barrier each rank reads all of that.
+//!
+//! A second barrier would let rank 0 read for all, but a rank of another release may never enter it.
 
 use std::io;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::meeting::Meeting;
+use super::wire::PROTOCOL;
 use crate::launch::comparison::Comparison;
+use crate::os::mutex::lock;
 use crate::types::error::Result;
 use crate::types::launch_error::{LaunchError, MissingRanks};
 use crate::types::unique_id::UniqueId;
@@ -13,94 +18,83 @@ use crate::types::unique_id::UniqueId;
 /// For the requests that the launcher answers by itself, with no other rank involved.
 pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 
-pub(super) const OUT_OF_SYNC: &str = "an earlier meeting broke off, so the job must restart";
+const OUT_OF_SYNC: &str = "an earlier meeting broke off, so the job must restart";
 
 /// Stored if rank 0 could not make an id, so that the others need not wait for the deadline.
 const NO_ID: &str = "none";
 
-/// Up to this size every rank reads all ranks' settings. That needs no second barrier, which a rank
-/// of an older release would never enter. In a larger job only rank 0 reads them, to stay linear.
-const FEW_RANKS: usize = 32;
-
-const SETTINGS: &str = "settings";
-const COMPARISON: &str = "comparison";
-
-/// A launcher's store, for one meeting.
 pub(super) trait Channel {
-    /// Stores this rank's `name`, which the others can read after the next barrier.
-    fn put(&mut self, name: &str, text: &str) -> io::Result<()>;
-    fn get(&mut self, rank: usize, name: &str) -> io::Result<Option<String>>;
-    fn barrier(&mut self) -> io::Result<()>;
-    /// A barrier that is given a value on rank 0, and returns that value on every rank.
-    fn broadcast(&mut self, value: Option<&str>) -> io::Result<String>;
-}
+    const NAME: &str;
 
-/// One rank's part in a meeting. It owns its data, so that it can run on another thread.
-pub(super) struct Exchange {
-    meeting: Meeting,
-    id: Option<String>,
-}
+    fn rank_and_size(&self) -> (usize, usize);
 
-impl Exchange {
-    pub fn run(self, channel: &mut impl Channel) -> io::Result<(String, Comparison)> {
-        if let Some(settings) = &self.meeting.settings {
-            channel.put(SETTINGS, settings)?;
-        }
-        Ok((
-            channel.broadcast(self.id.as_deref())?,
-            self.compare(channel)?,
-        ))
-    }
+    /// Stores the `id`, which only rank 0 has, under the first key, and the settings under the
+    /// second. Returns the id, and the settings of each rank that stored any there.
+    fn exchange(
+        &mut self,
+        keys: [String; 2],
+        id: Option<String>,
+        meeting: &Meeting,
+    ) -> io::Result<(String, Vec<Option<String>>)>;
 
-    fn compare(&self, channel: &mut impl Channel) -> io::Result<Comparison> {
-        let (rank, size) = (self.meeting.rank(), self.meeting.size());
-        if self.meeting.settings.is_none() {
-            return Ok(Comparison::default());
-        }
-        if size > FEW_RANKS && rank > 0 {
-            if channel.get(0, SETTINGS)?.is_none() {
-                return Ok(Comparison::not_made_by(0));
-            }
-            channel.barrier()?;
-            let comparison = channel.get(0, COMPARISON)?.map(Comparison);
-            return Ok(comparison.unwrap_or_else(|| Comparison::not_made_by(0)));
-        }
-        let all = (0..size).map(|rank| channel.get(rank, SETTINGS));
-        let all = all.collect::<io::Result<Vec<_>>>()?;
-        let comparison = Comparison::of(all.iter().map(Option::as_deref));
-        if size > FEW_RANKS {
-            if let Some(silent) = all.iter().position(Option::is_none) {
-                return Err(io::Error::other(format!(
-                    "rank {silent} sent no settings to compare. Build all ranks of a job this large \
-                     with one release of this crate"
-                )));
-            }
-            channel.put(COMPARISON, &comparison.0)?;
-            channel.barrier()?;
-        }
-        Ok(comparison)
+    /// Who has stored nothing for the meeting whose id has this key.
+    fn missing(&self, _key: String) -> MissingRanks {
+        MissingRanks::default()
     }
 }
 
-pub(super) fn share_id(
-    channel: &str,
-    meeting: &Meeting,
-    make_id: &dyn Fn() -> Result<UniqueId>,
-    run: impl FnOnce(Exchange) -> io::Result<(String, Comparison)>,
-    missing: impl FnOnce() -> MissingRanks,
-) -> Result<UniqueId> {
-    let made = (meeting.rank() == 0).then(make_id);
-    let encode = |made: &Result<_>| made.as_ref().map_or(NO_ID.into(), UniqueId::to_string);
-    let exchange = Exchange {
-        meeting: meeting.clone(),
-        id: made.as_ref().map(encode),
-    };
-    let (value, comparison) = run(exchange).map_err(|error| match error.kind() {
-        io::ErrorKind::TimedOut => meeting.timeout(channel, missing()),
-        _ => LaunchError::channel(channel, error).into(),
-    })?;
-    comparison.apply(made.unwrap_or_else(|| match value.as_str() {
-        NO_ID => Err(LaunchError::NoId { rank: 0 }.into()),
-        id => id.parse(),
-    }))
+/// The launcher allows a process one session, which lasts until it exits.
+pub(super) struct Session<C> {
+    pub channel: C,
+    meetings: u64,
+    /// False while a response or a barrier is outstanding, which the next request would take for its own.
+    pub in_sync: bool,
+}
+
+impl<C: Channel> Session<C> {
+    /// Unless it is open already.
+    pub fn open(
+        session: &Mutex<Option<Self>>,
+        connect: impl FnOnce() -> io::Result<C>,
+        finalize: fn(),
+    ) -> Result<()> {
+        let mut session = lock(session);
+        if session.is_none() {
+            *session = Some(Self {
+                channel: connect().map_err(|error| LaunchError::channel(C::NAME, error))?,
+                meetings: 0,
+                in_sync: true,
+            });
+            crate::os::exit::on_success(finalize);
+        }
+        Ok(())
+    }
+
+    pub fn share(
+        session: &Mutex<Option<Self>>,
+        meeting: &Meeting,
+        make_id: &dyn Fn() -> Result<UniqueId>,
+    ) -> Result<UniqueId> {
+        let mut session = lock(session);
+        let session = session.as_mut().filter(|session| session.in_sync);
+        let session = session.ok_or_else(|| LaunchError::channel(C::NAME, OUT_OF_SYNC))?;
+        meeting.check_rank_and_size(C::NAME, session.channel.rank_and_size())?;
+        session.meetings += 1;
+
+        let made = (meeting.rank() == 0).then(make_id);
+        let encode = |made: &Result<_>| made.as_ref().map_or(NO_ID.into(), UniqueId::to_string);
+        let key = format!("nccl-rs-{}", session.meetings);
+        let keys = [key.clone(), format!("{key}-{PROTOCOL}")];
+        let received = (session.channel).exchange(keys, made.as_ref().map(encode), meeting);
+        session.in_sync = received.is_ok();
+        let (id, settings) = received.map_err(|error| match error.kind() {
+            io::ErrorKind::TimedOut => meeting.timeout(C::NAME, session.channel.missing(key)),
+            _ => LaunchError::channel(C::NAME, error).into(),
+        })?;
+        let comparison = Comparison::of(settings.iter().map(Option::as_deref));
+        comparison.apply(made.unwrap_or_else(|| match id.as_str() {
+            NO_ID => Err(LaunchError::NoId { rank: 0 }.into()),
+            id => id.parse(),
+        }))
+    }
 }

@@ -60,8 +60,8 @@ pub struct Meeting {
     rank: usize,
     size: usize,
     pub(crate) deadline: Deadline,
-    /// What this rank wants compared with the others'.
-    pub(crate) settings: Option<String>,
+    /// What this rank wants compared with the others'. Only a builder fills it in.
+    pub(crate) settings: String,
 }
 
 impl Meeting {
@@ -76,7 +76,7 @@ impl Meeting {
             rank,
             size,
             deadline: Deadline::after(timeout),
-            settings: None,
+            settings: String::new(),
         })
     }
 
@@ -108,8 +108,7 @@ impl Meeting {
     pub(crate) fn check_rank_and_size(
         &self,
         channel: &str,
-        rank: usize,
-        size: usize,
+        (rank, size): (usize, usize),
     ) -> Result<()> {
         if (self.rank, self.size) == (rank, size) {
             return Ok(());

@@ -17,4 +17,4 @@ pub(super) mod socket;
 pub(super) mod tcp;
 mod tcp_server;
 pub(super) mod torch;
-mod wire;
+pub(super) mod wire;

@@ -3,26 +3,22 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::sync::Mutex;
 
-use super::launcher_channel::{ANSWER_LIMIT, Channel, Exchange, OUT_OF_SYNC, share_id};
+use super::launcher_channel::{ANSWER_LIMIT, Channel, Session};
 use super::meeting::{Meeting, Rendezvous};
 use super::socket::Socket;
-use crate::launch::comparison::TEXT_BYTES;
 use crate::launch::os::inherited_socket;
 use crate::launch::variables::Variables;
 use crate::os::deadline::Deadline;
-use crate::os::mutex::lock;
 use crate::types::error::Result;
-use crate::types::launch_error::{LaunchError, MissingRanks};
 use crate::types::unique_id::UniqueId;
 
-const CHANNEL: &str = "the launcher's PMI socket";
 /// The protocol's own limit is 1024.
 const LINE_LIMIT: u64 = 4096;
 /// A text is stored in parts of this many bytes, to keep within that. A shorter part ends it.
 const PART_BYTES: usize = 256;
+const MOST_PARTS: usize = 16;
 
-/// The launcher allows a process one session, which lasts until it exits.
-static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+static SESSION: Mutex<Option<Session<Client>>> = Mutex::new(None);
 
 /// Meets through the PMI socket of MPICH's `mpiexec` or of `srun --mpi=pmi2`.
 ///
@@ -40,29 +36,39 @@ impl PmiRendezvous {
     /// # Errors
     /// If the launcher offers no such socket, or does not answer.
     pub fn connect() -> Result<Self> {
-        let mut session = lock(&SESSION);
-        if session.is_none() {
-            *session = Some(Session::open().map_err(|error| LaunchError::channel(CHANNEL, error))?);
-            crate::os::exit::on_success(finalize);
-        }
-        Ok(Self)
+        Session::open(&SESSION, Client::connect, finalize).map(|()| Self)
     }
 }
 
 impl Rendezvous for PmiRendezvous {
     fn share(&self, meeting: &Meeting, make_id: &dyn Fn() -> Result<UniqueId>) -> Result<UniqueId> {
-        let mut session = lock(&SESSION);
-        let session = session.as_mut().filter(|session| session.in_sync);
-        let session = session.ok_or_else(|| LaunchError::channel(CHANNEL, OUT_OF_SYNC))?;
-        meeting.check_rank_and_size(CHANNEL, session.rank, session.size)?;
-        session.socket.get_mut().deadline = meeting.deadline;
-        session.meetings += 1;
-        let run = |exchange: Exchange| {
-            exchange
-                .run(session)
-                .inspect_err(|_| session.in_sync = false)
-        };
-        share_id(CHANNEL, meeting, make_id, run, MissingRanks::default)
+        Session::share(&SESSION, meeting, make_id)
+    }
+}
+
+impl Channel for Client {
+    const NAME: &str = "the launcher's PMI socket";
+
+    fn rank_and_size(&self) -> (usize, usize) {
+        (self.rank, self.size)
+    }
+
+    fn exchange(
+        &mut self,
+        [id_key, settings_key]: [String; 2],
+        id: Option<String>,
+        meeting: &Meeting,
+    ) -> io::Result<(String, Vec<Option<String>>)> {
+        let key_of = |rank| format!("{settings_key}-{rank}");
+        self.set_deadline(meeting.deadline);
+        self.put_text(&key_of(self.rank), &meeting.settings)?;
+        if let Some(id) = id {
+            self.put(&id_key, &id)?;
+        }
+        self.barrier()?;
+        let id = self.get(&id_key)?.unwrap_or_default();
+        let settings = (0..self.size).map(|rank| self.get_text(&key_of(rank)));
+        Ok((id, settings.collect::<io::Result<_>>()?))
     }
 }
 
@@ -71,23 +77,19 @@ fn finalize() {
     if let Ok(mut session) = SESSION.try_lock()
         && let Some(session) = session.as_mut()
     {
-        session.socket.get_mut().deadline = Deadline::after(Some(ANSWER_LIMIT));
-        let _ = session.request("cmd=finalize", "finalize_ack");
+        session.channel.finalize();
     }
 }
 
-struct Session {
+pub(crate) struct Client {
     socket: BufReader<Socket>,
-    rank: usize,
-    size: usize,
+    pub rank: usize,
+    pub size: usize,
     store: String,
-    meetings: u64,
-    /// False while a response or a barrier is outstanding, which the next request would take for its own.
-    in_sync: bool,
 }
 
-impl Session {
-    fn open() -> io::Result<Self> {
+impl Client {
+    pub fn connect() -> io::Result<Self> {
         let variables = Variables::of_this_process();
         let number = |name| {
             variables
@@ -104,70 +106,55 @@ impl Session {
             stream: inherited.into(),
             deadline: Deadline::after(Some(ANSWER_LIMIT)),
         };
-        let mut session = Self {
+        let mut client = Self {
             socket: BufReader::new(socket),
             rank,
             size,
             store: String::new(),
-            meetings: 0,
-            in_sync: true,
         };
-        session.request(
+        client.request(
             "cmd=init pmi_version=1 pmi_subversion=1",
             "response_to_init",
         )?;
-        session.store = session
+        client.store = client
             .request("cmd=get_my_kvsname", "my_kvsname")?
             .require("kvsname")?;
-        Ok(session)
+        Ok(client)
     }
 
-    fn key(&self, suffix: &str) -> String {
-        format!(
-            "kvsname={} key=nccl-rs-{}{suffix}",
-            self.store, self.meetings
-        )
+    pub fn set_deadline(&mut self, deadline: Deadline) {
+        self.socket.get_mut().deadline = deadline;
     }
 
-    fn request(&mut self, request: &str, expected: &str) -> io::Result<Response> {
-        self.ask(request, expected)?.succeeded()
+    /// The others can read `word` after the next barrier.
+    pub fn put(&mut self, key: &str, word: &str) -> io::Result<()> {
+        let request = format!("cmd=put kvsname={} key={key} value={word}", self.store);
+        self.request(&request, "put_result").map(drop)
     }
 
-    fn ask(&mut self, request: &str, expected: &str) -> io::Result<Response> {
-        self.in_sync = false;
-        self.socket
-            .get_mut()
-            .write_all(format!("{request}\n").as_bytes())?;
-        let response = Response::read(&mut self.socket, expected)?;
-        self.in_sync = true;
-        Ok(response)
+    pub fn get(&mut self, key: &str) -> io::Result<Option<String>> {
+        let request = format!("cmd=get kvsname={} key={key}", self.store);
+        let found = self.ask(&request, "get_result")?.succeeded().ok();
+        found.map(|found| found.require("value")).transpose()
     }
-}
 
-/// A value is one word that is never empty, so a text is stored as `x` and hexadecimal digits.
-impl Channel for Session {
-    fn put(&mut self, name: &str, text: &str) -> io::Result<()> {
+    /// A value is one word that is never empty, so a text is stored as `x` and hexadecimal digits.
+    pub fn put_text(&mut self, key: &str, text: &str) -> io::Result<()> {
         for index in 0..=text.len() / PART_BYTES {
-            let key = self.key(&format!("-{name}-{}-{index}", self.rank));
             let part = text.as_bytes().chunks(PART_BYTES).nth(index);
-            let value = hex::encode(part.unwrap_or_default());
-            self.request(&format!("cmd=put {key} value=x{value}"), "put_result")?;
+            let digits = hex::encode(part.unwrap_or_default());
+            self.put(&format!("{key}-{index}"), &format!("x{digits}"))?;
         }
         Ok(())
     }
 
-    fn get(&mut self, rank: usize, name: &str) -> io::Result<Option<String>> {
+    pub fn get_text(&mut self, key: &str) -> io::Result<Option<String>> {
         let mut bytes = Vec::new();
-        for index in 0..=TEXT_BYTES / PART_BYTES {
-            let key = self.key(&format!("-{name}-{rank}-{index}"));
-            let Ok(found) = self
-                .ask(&format!("cmd=get {key}"), "get_result")?
-                .succeeded()
-            else {
+        for index in 0..MOST_PARTS {
+            let Some(word) = self.get(&format!("{key}-{index}"))? else {
                 return Ok(None);
             };
-            let part = hex::decode(found.require("value")?.trim_start_matches('x'));
-            let part = part.map_err(io::Error::other)?;
+            let part = hex::decode(word.trim_start_matches('x')).map_err(io::Error::other)?;
             bytes.extend(&part);
             if part.len() < PART_BYTES {
                 break;
@@ -176,18 +163,23 @@ impl Channel for Session {
         Ok(Some(String::from_utf8_lossy(&bytes).into_owned()))
     }
 
-    fn barrier(&mut self) -> io::Result<()> {
+    pub fn barrier(&mut self) -> io::Result<()> {
         self.request("cmd=barrier_in", "barrier_out").map(drop)
     }
 
-    fn broadcast(&mut self, value: Option<&str>) -> io::Result<String> {
-        let key = self.key("");
-        if let Some(value) = value {
-            self.request(&format!("cmd=put {key} value={value}"), "put_result")?;
-        }
-        self.barrier()?;
-        self.request(&format!("cmd=get {key}"), "get_result")?
-            .require("value")
+    pub fn finalize(&mut self) {
+        self.set_deadline(Deadline::after(Some(ANSWER_LIMIT)));
+        let _ = self.request("cmd=finalize", "finalize_ack");
+    }
+
+    fn request(&mut self, request: &str, expected: &str) -> io::Result<Response> {
+        self.ask(request, expected)?.succeeded()
+    }
+
+    fn ask(&mut self, request: &str, expected: &str) -> io::Result<Response> {
+        let line = format!("{request}\n");
+        self.socket.get_mut().write_all(line.as_bytes())?;
+        Response::read(&mut self.socket, expected)
     }
 }
 

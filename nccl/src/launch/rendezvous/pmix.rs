@@ -1,31 +1,20 @@
 //! Meeting through PMIx, the channel of Open MPI and of `srun --mpi=pmix`.
 
 use std::io;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use super::launcher_channel::{ANSWER_LIMIT, Channel, Exchange, OUT_OF_SYNC, share_id};
+use super::launcher_channel::{ANSWER_LIMIT, Channel, Session};
 use super::meeting::{GRACE, Meeting, Rendezvous};
 use super::pmix_client::Client;
 use crate::launch::claim::Claim;
 use crate::launch::os::with_deadline;
 use crate::launch::variables::Variables;
 use crate::os::deadline::Deadline;
-use crate::os::mutex::lock;
 use crate::types::error::Result;
-use crate::types::launch_error::{LaunchError, MissingRanks};
+use crate::types::launch_error::MissingRanks;
 use crate::types::unique_id::UniqueId;
 
-const CHANNEL: &str = "the launcher's PMIx server";
-
-/// One session serves the process until it exits.
-static SESSION: Mutex<Option<Session>> = Mutex::new(None);
-
-struct Session {
-    client: &'static Client,
-    meetings: u64,
-    /// False while a fence is unfinished, which the next one would be paired with.
-    in_sync: bool,
-}
+static SESSION: Mutex<Option<Session<Arc<Client>>>> = Mutex::new(None);
 
 /// Meets through the PMIx server of Open MPI's `mpirun` or of `srun --mpi=pmix`.
 ///
@@ -48,93 +37,62 @@ impl PmixRendezvous {
         if variables.has("PMIX_NAMESPACE") {
             Claim::of(["PMIX_NAMESPACE", "PMIX_RANK"].map(|name| variables.get(name))).take()?;
         }
-        let mut session = lock(&SESSION);
-        if session.is_none() {
-            let client = with_deadline(Deadline::after(Some(ANSWER_LIMIT)), Client::connect);
-            let client = Box::leak(Box::new(
-                client.map_err(|error| LaunchError::channel(CHANNEL, error))?,
-            ));
-            *session = Some(Session {
-                client,
-                meetings: 0,
-                in_sync: true,
-            });
-            crate::os::exit::on_success(finalize);
-        }
-        Ok(Self)
+        let deadline = Deadline::after(Some(ANSWER_LIMIT));
+        let connect = || with_deadline(deadline, Client::connect).map(Arc::new);
+        Session::open(&SESSION, connect, finalize).map(|()| Self)
     }
 }
 
 impl Rendezvous for PmixRendezvous {
     fn share(&self, meeting: &Meeting, make_id: &dyn Fn() -> Result<UniqueId>) -> Result<UniqueId> {
-        let mut session = lock(&SESSION);
-        let session = session.as_mut().filter(|session| session.in_sync);
-        let session = session.ok_or_else(|| LaunchError::channel(CHANNEL, OUT_OF_SYNC))?;
-        let client = session.client;
-        meeting.check_rank_and_size(CHANNEL, client.rank(), client.size)?;
-        session.meetings += 1;
-        let key = format!("nccl-rs-{}", session.meetings);
-
-        let run = |exchange: Exchange| {
-            let mut channel = Keys {
-                client,
-                prefix: key.clone(),
-            };
-            let received = with_deadline(meeting.deadline, move || exchange.run(&mut channel));
-            session.in_sync = received.is_ok();
-            received
-        };
-        let missing = || missing(client, key.clone());
-        share_id(CHANNEL, meeting, make_id, run, missing)
+        Session::share(&SESSION, meeting, make_id)
     }
 }
 
-/// The keys of one meeting.
-struct Keys {
-    client: &'static Client,
-    prefix: String,
-}
+impl Channel for Arc<Client> {
+    const NAME: &str = "the launcher's PMIx server";
 
-impl Channel for Keys {
-    fn put(&mut self, name: &str, text: &str) -> io::Result<()> {
-        self.client
-            .publish(&format!("{}-{name}", self.prefix), text)
+    fn rank_and_size(&self) -> (usize, usize) {
+        (self.rank(), self.size)
     }
 
-    fn get(&mut self, rank: usize, name: &str) -> io::Result<Option<String>> {
-        // This key exists, and brings the rank's others to this host. One that is absent then
-        // need not be waited for.
-        self.client.text(rank, &self.prefix, false)?;
-        Ok(self
-            .client
-            .text(rank, &format!("{}-{name}", self.prefix), true)
-            .ok())
+    fn exchange(
+        &mut self,
+        [id_key, settings_key]: [String; 2],
+        id: Option<String>,
+        meeting: &Meeting,
+    ) -> io::Result<(String, Vec<Option<String>>)> {
+        let (client, settings) = (self.clone(), meeting.settings.clone());
+        with_deadline(meeting.deadline, move || {
+            client.publish(&settings_key, &settings)?;
+            // Every rank publishes something here, so that a timeout can tell who came.
+            client.publish(&id_key, id.as_deref().unwrap_or("here"))?;
+            client.fence()?;
+            let settings = (0..client.size).map(|rank| {
+                // This key exists, and brings the rank's others to this host. One that is absent
+                // then need not be waited for.
+                client.text(rank, &id_key, false)?;
+                Ok(client.text(rank, &settings_key, true).ok())
+            });
+            let id = client.text(0, &id_key, false)?;
+            Ok((id, settings.collect::<io::Result<_>>()?))
+        })
     }
 
-    fn barrier(&mut self) -> io::Result<()> {
-        self.client.fence()
+    /// Before a fence ends, the server knows only what the ranks of its own host have posted.
+    fn missing(&self, key: String) -> MissingRanks {
+        if self.local_size != self.size {
+            return MissingRanks::default();
+        }
+        let client = self.clone();
+        let absent = with_deadline(Deadline::after(Some(GRACE)), move || {
+            let absent: Vec<_> = (0..client.size)
+                .filter(|&rank| client.text(rank, &key, true).is_err())
+                .collect();
+            Ok(MissingRanks::new(absent.len(), absent))
+        });
+        absent.unwrap_or_default()
     }
-
-    fn broadcast(&mut self, value: Option<&str>) -> io::Result<String> {
-        // Every rank publishes something, so that a timeout can tell who came.
-        self.client.publish(&self.prefix, value.unwrap_or("here"))?;
-        self.barrier()?;
-        self.client.text(0, &self.prefix, false)
-    }
-}
-
-/// Before a fence ends, the server knows only what the ranks of its own host have posted.
-fn missing(client: &'static Client, key: String) -> MissingRanks {
-    if client.local_size != client.size {
-        return MissingRanks::default();
-    }
-    let absent = with_deadline(Deadline::after(Some(GRACE)), move || {
-        let absent: Vec<_> = (0..client.size)
-            .filter(|&rank| client.text(rank, &key, true).is_err())
-            .collect();
-        Ok(MissingRanks::new(absent.len(), absent))
-    });
-    absent.unwrap_or_default()
 }
 
 /// Without this mpirun reports that the rank exited improperly.
@@ -142,6 +100,6 @@ fn finalize() {
     if let Ok(mut session) = SESSION.try_lock()
         && let Some(session) = session.take().filter(|session| session.in_sync)
     {
-        session.client.finalize();
+        session.channel.finalize();
     }
 }

@@ -1,8 +1,7 @@
 //! Meeting at a TCP port.
 //!
-//! The server sends each connection a challenge. The client answers with its hello, and waits for
-//! the reply. Each of the two is signed together with the other side's nonce. If both compare
-//! settings, the hello is followed by the client's and the reply by the comparison.
+//! The server sends each connection a challenge. The client answers with its hello and its settings,
+//! and waits for the reply. Each of the three is signed together with the other side's nonce.
 
 use std::fmt;
 use std::io::{self, Read, Write};
@@ -13,9 +12,8 @@ use super::attendance::Participant;
 use super::meeting::{GRACE, Meeting, Rendezvous};
 use super::signing::{Key, SIGNATURE_BYTES};
 use super::socket::Address;
-use super::tcp_server::{MAGIC, serve};
-use super::wire::{Reply, compares, marked, text_bytes};
-use crate::launch::comparison::{Comparison, padded, unpadded};
+use super::tcp_server::{MAGIC, STRANGER, serve};
+use super::wire::{Reply, padded};
 use crate::launch::os::nonce;
 use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
@@ -109,10 +107,8 @@ impl TcpRendezvous {
                 deadline
             };
             match self.request(&key, participant, deadline) {
-                Ok((reply, _)) if participant.can_retry_after(&reply) => {}
-                Ok((reply, comparison)) => {
-                    return participant.client_outcome(self, reply, comparison);
-                }
+                Ok(reply) if participant.can_retry_after(&reply) => {}
+                Ok(reply) => return participant.client_outcome(self, &reply),
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                     participant.check()?;
                     return Err(LaunchError::channel(self, error).into());
@@ -187,21 +183,16 @@ impl TcpRendezvous {
         key: &Key,
         participant: &Participant<'_>,
         deadline: Deadline,
-    ) -> io::Result<(Reply, Option<Comparison>)> {
+    ) -> io::Result<Vec<u8>> {
         let fatal = |reason: &str| io::Error::new(io::ErrorKind::InvalidData, reason);
         let mut socket = self.address.connect(deadline)?;
         if socket.receive()? != *MAGIC {
             return Err(fatal("another program listens there. Choose another port"));
         }
         let challenge = u128::from_le_bytes(socket.receive()?);
-        let settings = participant
-            .meeting
-            .settings
-            .as_deref()
-            .filter(|_| compares(challenge));
-        let hello = participant.hello(marked(nonce()?, settings.is_some()));
-        let message = [hello.encode(), settings.map(padded).unwrap_or_default()].concat();
-        socket.write_all(&key.sign(challenge, message))?;
+        let hello = participant.hello(nonce()?);
+        let parts = [hello.encode(), padded(&participant.meeting.settings)];
+        socket.write_all(&parts.map(|part| key.sign(challenge, part)).concat())?;
 
         // The reply is one small write: its first byte comes in time, or none does.
         let [first] = match socket.receive() {
@@ -214,22 +205,17 @@ impl TcpRendezvous {
             received => received?,
         };
         socket.deadline = socket.deadline.extended(GRACE);
-        let mut answer = vec![first; Reply::BYTES + text_bytes(hello.nonce) + SIGNATURE_BYTES];
-        socket.read_exact(&mut answer[1..])?;
-        key.verify(hello.nonce, &answer)
-            .and_then(|answer| {
-                let (reply, text) = answer.split_at(Reply::BYTES);
-                Some((
-                    Reply::decode(reply)?,
-                    settings.map(|_| Comparison(unpadded(text))),
-                ))
-            })
-            .ok_or_else(|| {
-                fatal(
-                    "the job that listens there has another name or secret. Give each job its own \
+        let (mut answer, most) = (vec![first], Reply::MOST_BYTES + SIGNATURE_BYTES);
+        // The signature tells whether all of it came, however the stream ends.
+        let _ = socket.take(most as u64).read_to_end(&mut answer);
+        match key.verify(hello.nonce, &answer) {
+            Some(reply) => Ok(reply.to_vec()),
+            None if first != STRANGER[0] => Err(io::ErrorKind::UnexpectedEof.into()),
+            None => Err(fatal(
+                "the job that listens there has another name or secret. Give each job its own \
                  port, and all of its ranks the same NCCL_RS_JOB and NCCL_RS_SECRET",
-                )
-            })
+            )),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::time::Duration;
 
 use mio::net::{TcpListener, TcpStream};
@@ -11,15 +12,21 @@ use mio::{Events, Interest, Poll, Token};
 use super::attendance::{Attendance, ClientId, Participant};
 use super::meeting::Meeting;
 use super::signing::{Key, SIGNATURE_BYTES};
-use super::wire::{Hello, Reply, compares, marked, text_bytes};
-use crate::launch::comparison::{Comparison, padded, unpadded};
+use super::wire::{Hello, PADDED_BYTES, Reply, unpadded};
+use crate::launch::comparison::Comparison;
 use crate::launch::os::{nonce, open_file_limit, raise_open_file_limit};
 use crate::types::error::Result;
 use crate::types::launch_error::LaunchError;
 use crate::types::unique_id::UniqueId;
 
-/// Starts the greeting. Its last byte is the protocol's version.
+/// Starts the greeting under every protocol, so that any rank goes on to say which it has.
 pub(super) const MAGIC: &[u8; 8] = b"nccl-rs1";
+
+/// A reply that no key verifies, which tells another job's rank to stop trying.
+pub(super) const STRANGER: [u8; Reply::BYTES + SIGNATURE_BYTES] = [0; 161];
+
+const SIGNED_HELLO: usize = Hello::BYTES + SIGNATURE_BYTES;
+const SIGNED_SETTINGS: usize = PADDED_BYTES + SIGNATURE_BYTES;
 
 const LISTENER: Token = Token(0);
 
@@ -38,20 +45,27 @@ struct Pending {
 }
 
 impl Pending {
-    /// The hello starts with its nonce, which tells whether settings follow.
-    fn text_bytes(&self) -> usize {
-        let nonce = self.received.first_chunk().copied();
-        nonce.map_or(0, |nonce| text_bytes(u128::from_le_bytes(nonce)))
+    /// Reads the hello and, under this protocol, the settings. It stops at the end of the stream.
+    fn read(&mut self) -> io::Result<()> {
+        self.read_to(SIGNED_HELLO)?;
+        let hello = self.received.get(..Hello::BYTES).and_then(Hello::decode);
+        match hello.and_then(|hello| hello.members) {
+            Some(_) => self.read_to(SIGNED_HELLO + SIGNED_SETTINGS),
+            None => Ok(()),
+        }
     }
 
-    /// Reads to the end of the signed hello, or of the stream.
-    fn read(&mut self) -> io::Result<()> {
-        loop {
-            let whole = Hello::BYTES + self.text_bytes() + SIGNATURE_BYTES;
-            let mut rest = (&self.stream).take((whole - self.received.len()) as u64);
-            if rest.read_to_end(&mut self.received)? == 0 {
-                return Ok(());
-            }
+    fn read_to(&mut self, length: usize) -> io::Result<()> {
+        let mut rest = (&self.stream).take(length.saturating_sub(self.received.len()) as u64);
+        rest.read_to_end(&mut self.received).map(drop)
+    }
+
+    fn verify(&self, key: &Key, challenge: u128) -> Option<(Hello, &str)> {
+        let (hello, settings) = self.received.split_at_checked(SIGNED_HELLO)?;
+        let hello = Hello::decode(key.verify(challenge, hello)?)?;
+        match hello.members {
+            Some(_) => Some((hello, unpadded(key.verify(challenge, settings)?)?)),
+            None => Some((hello, "")),
         }
     }
 }
@@ -62,19 +76,17 @@ struct Client {
 }
 
 impl Client {
-    fn send(mut self, key: &Key, reply: &Reply, comparison: &Comparison) {
-        let mut message = reply.encode();
-        if compares(self.nonce) {
-            message.extend(padded(&comparison.0));
-        }
+    fn send(mut self, key: &Key, reply: Vec<u8>) {
         // It fits the empty send buffer. If the client is gone by now, NCCL's init finds out.
-        let _ = self.stream.write_all(&key.sign(self.nonce, message));
+        let _ = self.stream.write_all(&key.sign(self.nonce, reply));
+        // The client reads to the end, which a forked process's copy of the socket would put off.
+        let _ = self.stream.shutdown(Shutdown::Write);
     }
 
-    /// A client sends nothing after its hello, so more data or the stream's end means that it left.
+    /// Skips what a client of another protocol sends after its hello, unless that has no end.
     fn has_left(&self) -> bool {
-        let peeked = self.stream.peek(&mut [0]);
-        !peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        let skipped = io::copy(&mut (&self.stream).take(1 << 20), &mut io::sink());
+        !skipped.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 }
 
@@ -84,7 +96,6 @@ struct Server<'a> {
     key: &'a Key,
     /// Each connection's challenge is this plus its id, so none repeats.
     nonce: u128,
-    compares: bool,
     accepted: usize,
     /// How many clients must be connected at once.
     expected: usize,
@@ -106,9 +117,9 @@ pub(super) fn serve(
     let mut clients = Server::new(listener, key, participant)
         .and_then(|server| server.gather(&mut attendance, participant.meeting))
         .map_err(|error| LaunchError::channel(channel, error))?;
-    attendance.close(channel, |id, reply, comparison| {
+    attendance.close(channel, |id, reply| {
         if let Some(client) = clients.remove(&id) {
-            client.send(key, &reply, comparison);
+            client.send(key, reply);
         }
     })
 }
@@ -130,7 +141,6 @@ impl<'a> Server<'a> {
             listener,
             key,
             nonce: nonce()?,
-            compares: participant.meeting.settings.is_some(),
             accepted: 0,
             expected: participant.count() - 1,
             is_short_of_files: false,
@@ -167,7 +177,7 @@ impl<'a> Server<'a> {
                 };
                 for (id, client) in self.clients.drain() {
                     attendance.leave(id);
-                    client.send(self.key, &reply, &Comparison::default());
+                    client.send(self.key, reply.encode(&Comparison::default()));
                 }
                 (deadline, has_told) = (meeting.deadline.within(TELLING_TIME), true);
             }
@@ -209,7 +219,7 @@ impl<'a> Server<'a> {
     }
 
     fn challenge(&self, id: ClientId) -> u128 {
-        marked(self.nonce.wrapping_add(id), self.compares)
+        self.nonce.wrapping_add(id)
     }
 
     fn greet(&mut self, mut stream: TcpStream) -> io::Result<()> {
@@ -235,7 +245,7 @@ impl<'a> Server<'a> {
             && let Some(reply) = attendance.leave(id)
             && let Some(client) = self.clients.remove(&id)
         {
-            client.send(self.key, &reply, &Comparison::default());
+            client.send(self.key, reply);
         }
     }
 
@@ -247,17 +257,13 @@ impl<'a> Server<'a> {
             self.pending.insert(id, pending);
             return;
         }
-        let (text_bytes, mut stream) = (pending.text_bytes(), pending.stream);
-        let verified = self.key.verify(self.challenge(id), &pending.received);
-        if let Some((hello, text)) = verified.and_then(|bytes| bytes.split_at_checked(Hello::BYTES))
-            && let Some(hello @ Hello { nonce, .. }) = Hello::decode(hello)
-        {
-            attendance.admit(id, hello, compares(nonce).then(|| unpadded(text)));
+        if let Some((hello, settings)) = pending.verify(self.key, self.challenge(id)) {
+            attendance.admit(id, hello, settings);
+            let (stream, nonce) = (pending.stream, hello.nonce);
             self.clients.insert(id, Client { stream, nonce });
         } else {
-            log::debug!("rendezvous: refused {:?}", stream.peer_addr());
-            // A reply that no key verifies tells another job's rank to stop trying.
-            let _ = stream.write_all(&vec![0; Reply::BYTES + text_bytes + SIGNATURE_BYTES]);
+            log::debug!("rendezvous: refused {:?}", pending.stream.peer_addr());
+            let _ = pending.stream.write_all(&STRANGER);
         }
     }
 }

@@ -1,25 +1,28 @@
-//! The two messages between a client and the server. Each has one fixed size, so no peer ever states a length.
+//! The protocol's version, and the two messages between a client and the server.
+//!
+//! A hello, and the first `Reply::BYTES` of a reply, have the same layout in every version. That is
+//! how ranks of different releases can refuse each other, so only what follows them may change.
 
-use crate::launch::comparison::TEXT_BYTES;
+use crate::launch::comparison::{Comparison, TEXT_BYTES};
 use crate::types::launch_error::MissingRanks;
 use crate::types::unique_id::UniqueId;
 
-/// The top of a nonce says whether its owner compares settings. Older releases, whose nonces are
-/// all random, are then sent only what they expect.
-const COMPARES: u128 = 0x5e77_1265_c0de << RANDOM_BITS;
-const RANDOM_BITS: u32 = 80;
+/// Eight letters, to be changed with anything that ranks tell each other, here or after they have met.
+pub(super) const PROTOCOL: &str = "proto-02";
 
-pub(super) fn marked(nonce: u128, compares: bool) -> u128 {
-    nonce & ((1 << RANDOM_BITS) - 1) | if compares { COMPARES } else { 0 }
+pub(crate) const PADDED_BYTES: usize = 2048;
+
+/// `text` in exactly `PADDED_BYTES`, which end with the protocol.
+pub(crate) fn padded(text: &str) -> Vec<u8> {
+    let mut bytes = text.as_bytes().to_vec();
+    bytes.resize(PADDED_BYTES - PROTOCOL.len(), 0);
+    [&bytes, PROTOCOL.as_bytes()].concat()
 }
 
-pub(super) fn compares(nonce: u128) -> bool {
-    marked(nonce, true) == nonce
-}
-
-/// The length of the text that follows this client's hello over TCP, and the reply to it.
-pub(super) fn text_bytes(client: u128) -> usize {
-    if compares(client) { TEXT_BYTES } else { 0 }
+/// `None` under another protocol.
+pub(crate) fn unpadded(bytes: &[u8]) -> Option<&str> {
+    let text = str::from_utf8(bytes).ok()?.strip_suffix(PROTOCOL)?;
+    Some(text.trim_end_matches('\0'))
 }
 
 /// What a client sends.
@@ -27,8 +30,8 @@ pub(super) fn text_bytes(client: u128) -> usize {
 pub(super) struct Hello {
     /// Random, so that a reply that quotes it cannot be an old one.
     pub nonce: u128,
-    /// A digest of the ranks that the client expects.
-    pub members: u128,
+    /// A digest of the ranks that the client expects, or `None` if it has another protocol.
+    pub members: Option<u64>,
     pub rank: usize,
     pub size: usize,
 }
@@ -40,7 +43,8 @@ impl Hello {
         let numbers = words([self.rank, self.size]);
         [
             &self.nonce.to_le_bytes()[..],
-            &self.members.to_le_bytes(),
+            PROTOCOL.as_bytes(),
+            &self.members.unwrap_or(0).to_le_bytes(),
             &numbers,
         ]
         .concat()
@@ -48,13 +52,14 @@ impl Hello {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (nonce, rest) = bytes.split_first_chunk()?;
+        let (protocol, rest) = rest.split_at_checked(PROTOCOL.len())?;
         let (members, rest) = rest.split_first_chunk()?;
         let [rank, size] = numbers(rest)[..] else {
             return None;
         };
         let hello = Self {
             nonce: u128::from_le_bytes(*nonce),
-            members: u128::from_le_bytes(*members),
+            members: (protocol == PROTOCOL.as_bytes()).then_some(u64::from_le_bytes(*members)),
             rank,
             size,
         };
@@ -90,8 +95,18 @@ pub(super) enum Reply {
 
 impl Reply {
     pub const BYTES: usize = 129;
+    pub const MOST_BYTES: usize = Self::BYTES + PROTOCOL.len() + TEXT_BYTES;
 
-    pub fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self, comparison: &Comparison) -> Vec<u8> {
+        [&self.head(), PROTOCOL.as_bytes(), comparison.0.as_bytes()].concat()
+    }
+
+    /// All that a client of another protocol is sent.
+    pub fn refusal(server: usize) -> Vec<u8> {
+        Self::NoId { server }.head()
+    }
+
+    fn head(&self) -> Vec<u8> {
         let (tag, body) = match *self {
             Self::Id(ref id) => (1, id.as_bytes().to_vec()),
             Self::Missing(ref missing) => (
@@ -118,12 +133,13 @@ impl Reply {
         bytes
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (tag, body) = bytes.split_first()?;
-        let body: [u8; 128] = body.try_into().ok()?;
+    /// `None` under another protocol.
+    pub fn decode(bytes: &[u8]) -> Option<(Self, Comparison)> {
+        let (&[tag, body @ ..], rest) = bytes.split_first_chunk::<{ Self::BYTES }>()?;
+        let comparison = str::from_utf8(rest).ok()?.strip_prefix(PROTOCOL)?;
         let numbers = numbers(&body);
         let first = numbers[0];
-        Some(match tag {
+        let reply = match tag {
             1 => Self::Id(UniqueId::from_bytes(body)),
             2 => Self::Missing(MissingRanks::new(first, numbers.into_iter().skip(1))),
             3 => Self::Duplicate { rank: first },
@@ -137,7 +153,8 @@ impl Reply {
             7 => Self::MembersDiffer { rank: first },
             8 => Self::GaveUp { server: first },
             _ => return None,
-        })
+        };
+        Some((reply, Comparison(comparison.to_owned())))
     }
 }
 
@@ -188,27 +205,27 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_hello_reads_back_if_its_rank_is_in_range(nonce: u128, members: u128, rank: u32, size: u32) {
-            let hello = Hello { nonce, members, rank: rank as usize, size: size as usize };
+        fn a_hello_reads_back_if_its_rank_is_in_range(nonce: u128, members: u64, rank: u32, size: u32) {
+            let hello = Hello { nonce, members: Some(members), rank: rank as usize, size: size as usize };
             prop_assert_eq!(Hello::decode(&hello.encode()), (rank < size).then_some(hello));
         }
 
         #[test]
-        fn a_reply_reads_back(reply in any_reply()) {
-            prop_assert_eq!(Reply::decode(&reply.encode()), Some(reply));
+        fn a_reply_reads_back(reply in any_reply(), comparison in ".*".prop_map(Comparison)) {
+            prop_assert_eq!(Reply::decode(&reply.encode(&comparison)), Some((reply, comparison)));
         }
 
         #[test]
-        fn no_other_length_is_a_message(bytes in vec(0..10u8, 140)) {
+        fn junk_is_no_message(bytes in vec(0..10u8, 140)) {
             for length in 0..bytes.len() {
                 prop_assert!(length == Hello::BYTES || Hello::decode(&bytes[..length]).is_none());
-                prop_assert!(length == Reply::BYTES || Reply::decode(&bytes[..length]).is_none());
+                prop_assert!(Reply::decode(&bytes[..length]).is_none());
             }
         }
 
         #[test]
         fn any_list_of_missing_ranks_can_be_shown(body: [u8; 128]) {
-            let Some(Reply::Missing(missing)) = Reply::decode(&[&[2], &body[..]].concat()) else { unreachable!() };
+            let Some((Reply::Missing(missing), _)) = Reply::decode(&[&[2], &body[..], PROTOCOL.as_bytes()].concat()) else { unreachable!() };
             prop_assert!(missing.to_string().contains("rank"));
         }
     }
