@@ -56,6 +56,7 @@ cfg_if::cfg_if! {
         pub mod launch;
         mod low_latency;
         mod memory;
+        mod net;
         mod operations;
         mod os;
         mod profile;

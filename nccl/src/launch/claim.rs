@@ -10,7 +10,7 @@ use std::sync::Mutex;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::os::ancestors;
+use crate::net::os::ancestors;
 use crate::os::mutex::lock;
 use crate::types::digest::Digest;
 use crate::types::launch_error::LaunchError;

@@ -7,10 +7,10 @@ use std::cell::LazyCell;
 use std::fmt;
 
 use super::launcher::{Launcher, VariableNames};
-use super::rendezvous::socket::Address;
 use super::slurm;
 use super::variables::{Variables, half_set};
 use crate::ffi::cuda::device_count;
+use crate::net::socket::Address;
 use crate::types::error::{Error, Result};
 use crate::types::launch_error::LaunchError;
 

@@ -22,7 +22,6 @@ mod join;
 mod launcher;
 #[cfg(feature = "mpi")]
 mod mpi;
-pub(crate) mod os;
 mod rank_settings;
 mod regroup;
 mod rendezvous;
@@ -40,4 +39,5 @@ pub use self::rendezvous::pmi::PmiRendezvous;
 pub use self::rendezvous::pmix::PmixRendezvous;
 pub use self::rendezvous::tcp::TcpRendezvous;
 pub use self::rendezvous::torch::TorchRendezvous;
+pub(crate) use crate::net::os;
 pub use crate::types::launch_error::{LaunchError, MissingRanks};

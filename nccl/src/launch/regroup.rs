@@ -7,11 +7,12 @@ use std::time::Duration;
 use nccl_sys::Version;
 
 use super::rendezvous::attendance::{Participant, Survivors};
-use super::rendezvous::file::{FileRendezvous, PrivateFolder};
+use super::rendezvous::file::FileRendezvous;
 use super::rendezvous::meeting::Meeting;
 use super::rendezvous::tcp::TcpRendezvous;
 use crate::comm::Comm;
 use crate::ffi::cuda::StreamRef;
+use crate::net::folder::PrivateFolder;
 use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
 use crate::os::helper;

@@ -108,7 +108,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::launch::tests::seeded;
+    use crate::net::tests::seeded;
 
     #[test]
     fn first_hosts() {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 
-use super::os::ancestors;
+use crate::net::os::ancestors;
 use crate::types::launch_error::LaunchError;
 
 /// NCCL counts ranks in a C `int`.

@@ -2,8 +2,9 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::launch::launcher::LAUNCHERS;
-use crate::launch::tests::{launch, seeded, variables};
+use crate::launch::tests::{launch, variables};
 use crate::launch::variables::MAX_RANKS;
+use crate::net::tests::seeded;
 
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=4";
 const HYDRA: &str = "PMI_RANK=2 PMI_SIZE=6 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2";

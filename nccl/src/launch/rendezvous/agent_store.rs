@@ -7,10 +7,11 @@
 use std::io::ErrorKind;
 
 use super::meeting::{Meeting, Rendezvous};
-use super::socket::Address;
 use super::tcp::TcpRendezvous;
 use super::tcp_server::MAGIC;
-use super::torch::{TorchRendezvous, first_answer};
+use super::torch::TorchRendezvous;
+use crate::net::socket::Address;
+use crate::net::torch::first_answer;
 use crate::os::backoff::Backoff;
 use crate::types::error::Result;
 use crate::types::launch_error::LaunchError;

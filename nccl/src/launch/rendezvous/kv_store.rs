@@ -13,7 +13,8 @@ use std::{fmt, io};
 use super::attendance::{Attendance, Participant};
 use super::meeting::GRACE;
 use super::wire::{Hello, Reply};
-use crate::launch::os::nonce;
+use crate::net::os::nonce;
+use crate::net::store::KvStore;
 use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
 use crate::types::error::{Error, Result};
@@ -21,19 +22,7 @@ use crate::types::launch_error::{LaunchError, MissingRanks};
 use crate::types::unique_id::UniqueId;
 
 /// A hello, then 1 if the client comes or 0 if it leaves.
-pub(super) const MESSAGE_BYTES: usize = Hello::BYTES + 1;
-
-pub(super) trait KvStore {
-    /// Replaces the value atomically: no reader sees a part of it.
-    fn set(&mut self, name: &str, value: &[u8]) -> io::Result<()>;
-    fn get(&mut self, name: &str) -> io::Result<Option<Vec<u8>>>;
-    /// Only cleans up, so errors are ignored.
-    fn remove(&mut self, name: &str);
-    fn send(&mut self, inbox: &str, message: &[u8]) -> io::Result<()>;
-    /// The messages since the last call, each sender's in order.
-    fn receive(&mut self, inbox: &str) -> io::Result<Vec<Vec<u8>>>;
-    fn remove_inbox(&mut self, inbox: &str);
-}
+const MESSAGE_BYTES: usize = Hello::BYTES + 1;
 
 pub(super) fn meet(
     store: &mut dyn KvStore,
@@ -157,7 +146,8 @@ impl Exchange<'_> {
         let mut may_be_restarted = false;
         loop {
             self.participant.check()?;
-            for message in self.store.receive(&inbox_key(self.hello.nonce))? {
+            let received = self.store.receive(&inbox_key(self.hello.nonce))?;
+            for message in received.iter().flat_map(|all| all.chunks(MESSAGE_BYTES)) {
                 let Some((&coming, hello)) = message.split_last() else {
                     continue;
                 };

@@ -12,7 +12,7 @@ use crate::types::unique_id::UniqueId;
 /// How long past its deadline a rank waits to hear who was missing.
 pub(super) const GRACE: Duration = Duration::from_millis(500);
 
-pub(super) const ORIGIN: Origin = Origin::new("rendezvous");
+const ORIGIN: Origin = Origin::new("rendezvous");
 
 /// A way for the ranks of a job to share one id.
 ///

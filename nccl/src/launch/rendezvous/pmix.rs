@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex};
 
 use super::launcher_channel::{ANSWER_LIMIT, Channel, Session};
 use super::meeting::{GRACE, Meeting, Rendezvous};
-use super::pmix_client::Client;
 use crate::launch::claim::Claim;
-use crate::launch::os::with_deadline;
 use crate::launch::variables::Variables;
+use crate::net::os::with_deadline;
+use crate::net::pmix::{Client, OVERRIDE};
 use crate::os::deadline::Deadline;
 use crate::types::error::Result;
-use crate::types::launch_error::MissingRanks;
+use crate::types::launch_error::{LaunchError, MissingRanks};
 use crate::types::unique_id::UniqueId;
 
 static SESSION: Mutex<Option<Session<Arc<Client>>>> = Mutex::new(None);
@@ -32,13 +32,15 @@ impl PmixRendezvous {
     /// If no library is found, the launcher has no server, or an ancestor of this process has
     /// the session of its rank.
     pub fn connect() -> Result<Self> {
-        // The server would take a child for the rank itself, and confuse their fences.
         let variables = Variables::of_this_process();
-        if variables.has("PMIX_NAMESPACE") {
-            Claim::of(["PMIX_NAMESPACE", "PMIX_RANK"].map(|name| variables.get(name))).take()?;
+        if !variables.has("PMIX_NAMESPACE") {
+            let reason = "PMIX_NAMESPACE is not set, so the launcher has none";
+            return Err(LaunchError::channel(Arc::<Client>::NAME, reason).into());
         }
-        let deadline = Deadline::after(Some(ANSWER_LIMIT));
-        let connect = || with_deadline(deadline, Client::connect).map(Arc::new);
+        // The server would take a child for the rank itself, and confuse their fences.
+        Claim::of(["PMIX_NAMESPACE", "PMIX_RANK"].map(|name| variables.get(name))).take()?;
+        let connect = move || Client::connect(variables.get(OVERRIDE)).map(Arc::new);
+        let connect = || with_deadline(Deadline::after(Some(ANSWER_LIMIT)), connect);
         Session::open(&SESSION, connect, finalize).map(|()| Self)
     }
 }

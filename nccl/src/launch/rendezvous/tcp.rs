@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use super::attendance::Participant;
 use super::meeting::{GRACE, Meeting, Rendezvous};
-use super::signing::{Key, SIGNATURE_BYTES};
-use super::socket::Address;
 use super::tcp_server::{MAGIC, STRANGER, serve};
 use super::wire::{Reply, padded};
-use crate::launch::os::nonce;
+use crate::net::os::nonce;
+use crate::net::signing::{Key, SIGNATURE_BYTES};
+use crate::net::socket::Address;
 use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
 use crate::types::error::{Error, Result};

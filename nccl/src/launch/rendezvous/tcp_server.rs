@@ -11,10 +11,10 @@ use mio::{Events, Interest, Poll, Token};
 
 use super::attendance::{Attendance, ClientId, Participant};
 use super::meeting::Meeting;
-use super::signing::{Key, SIGNATURE_BYTES};
 use super::wire::{Hello, PADDED_BYTES, Reply, unpadded};
 use crate::launch::comparison::Comparison;
-use crate::launch::os::{nonce, open_file_limit, raise_open_file_limit};
+use crate::net::os::{nonce, open_file_limit, raise_open_file_limit};
+use crate::net::signing::{Key, SIGNATURE_BYTES};
 use crate::types::error::Result;
 use crate::types::launch_error::LaunchError;
 use crate::types::unique_id::UniqueId;

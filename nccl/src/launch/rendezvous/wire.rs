@@ -180,7 +180,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::launch::tests::seeded;
+    use crate::net::tests::seeded;
 
     fn any_reply() -> impl Strategy<Value = Reply> {
         let rank = || 0..i32::MAX as usize;

@@ -8,13 +8,12 @@ use std::{io, ptr};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
 
-use crate::launch::os::ancestors;
-use crate::launch::variables::Variables;
+use super::os::ancestors;
 
 const SONAME: &str = "libpmix.so.2";
 /// An Open MPI 4 that was built with its own PMIx has no `libpmix`, only this plugin that holds it.
 const BUNDLED: &str = "mca_pmix_pmix3x.so";
-const OVERRIDE: &str = "NCCL_RS_PMIX_LIBRARY";
+pub(crate) const OVERRIDE: &str = "NCCL_RS_PMIX_LIBRARY";
 
 const TYPE_BOOL: u16 = 1;
 const TYPE_STRING: u16 = 3;
@@ -87,8 +86,8 @@ struct Api {
 }
 
 impl Api {
-    fn load(variables: &Variables) -> io::Result<Self> {
-        let candidates = match variables.get(OVERRIDE) {
+    fn load(chosen: Option<&str>) -> io::Result<Self> {
+        let candidates = match chosen {
             Some(path) => vec![(path.to_owned(), 0)],
             None => {
                 let launchers = ancestors().find_map(|process| {
@@ -168,7 +167,7 @@ fn check(function: &str, status: c_int) -> io::Result<()> {
 }
 
 /// An initialised PMIx client. The library lets any thread call it.
-pub(super) struct Client {
+pub(crate) struct Client {
     api: Api,
     own: Process,
     pub size: usize,
@@ -176,14 +175,9 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn connect() -> io::Result<Self> {
-        let variables = Variables::of_this_process();
-        if !variables.has("PMIX_NAMESPACE") {
-            return Err(io::Error::other(
-                "PMIX_NAMESPACE is not set, so the launcher has none",
-            ));
-        }
-        let api = Api::load(&variables)?;
+    /// `library` is the value of [`OVERRIDE`].
+    pub fn connect(library: Option<&str>) -> io::Result<Self> {
+        let api = Api::load(library)?;
         let mut own = Process {
             namespace: [0; 256],
             rank: 0,

@@ -6,10 +6,9 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::num::NonZeroU16;
 use std::time::Duration;
 
-use super::meeting::ORIGIN;
-use crate::launch::os::with_deadline;
+use super::os::with_deadline;
 use crate::os::deadline::Deadline;
-use crate::types::error::Result;
+use crate::types::error::{Origin, Result};
 
 /// How long one of a name's addresses may stay silent before the next has its turn.
 const CONNECT_LIMIT: Duration = Duration::from_secs(4);
@@ -44,7 +43,7 @@ impl Address {
             .rsplit_once(':')
             .and_then(|(host, port)| Self::new(host, port.trim().parse().ok()?));
         address.ok_or_else(|| {
-            ORIGIN.invalid(format!(
+            Origin::new("rendezvous").invalid(format!(
                 "the address is {text:?} but must be `host:port`, with a port from 1 to 65535"
             ))
         })
@@ -177,7 +176,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::launch::tests::seeded;
+    use crate::net::tests::seeded;
 
     #[test]
     fn addresses_parse_as_people_type_them() {

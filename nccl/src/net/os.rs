@@ -1,4 +1,4 @@
-//! What launching needs from the operating system.
+//! What sockets and launchers need from the operating system.
 
 use std::fs::File;
 use std::io;
@@ -13,7 +13,7 @@ use crate::os::deadline::Deadline;
 use crate::os::helper;
 
 /// Runs a call that has no timeout of its own. At the deadline it is left running on its thread.
-pub(super) fn with_deadline<T: Send + 'static>(
+pub(crate) fn with_deadline<T: Send + 'static>(
     deadline: Deadline,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
@@ -29,7 +29,7 @@ pub(crate) fn nonce() -> io::Result<u128> {
 }
 
 /// The ids of this process's parent, grandparent and so on.
-pub(super) fn ancestors() -> impl Iterator<Item = u32> {
+pub(crate) fn ancestors() -> impl Iterator<Item = u32> {
     std::iter::successors(Some(std::os::unix::process::parent_id()), |process| {
         let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
         let status = String::from_utf8_lossy(&status);
@@ -43,13 +43,13 @@ pub(super) fn ancestors() -> impl Iterator<Item = u32> {
     .take_while(|&process| process != 0)
 }
 
-pub(super) fn open_file_limit() -> u64 {
+pub(crate) fn open_file_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// Raises the soft limit on open files to the hard one, as NCCL's own start-up is about to.
 /// Returns whether the limit grew.
-pub(super) fn raise_open_file_limit() -> bool {
+pub(crate) fn raise_open_file_limit() -> bool {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let raised = Rlimit {
         current: maximum,
@@ -60,7 +60,7 @@ pub(super) fn raise_open_file_limit() -> bool {
 
 /// Copies a socket that the launcher left open, and keeps the original from child processes.
 #[allow(unsafe_code)]
-pub(super) fn inherited_socket(descriptor: RawFd) -> io::Result<OwnedFd> {
+pub(crate) fn inherited_socket(descriptor: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: reading flags changes nothing, and a closed descriptor only fails the call.
     let flags = unsafe { libc::fcntl(descriptor, libc::F_GETFD) };
     // One that closes on exec did not come through an exec, so this program opened it itself.

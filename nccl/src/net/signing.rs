@@ -1,11 +1,11 @@
-//! Signatures on the messages of a TCP rendezvous.
+//! Signatures on messages.
 
 use hmac_sha256::HMAC;
 
-pub(super) const SIGNATURE_BYTES: usize = 32;
+pub(crate) const SIGNATURE_BYTES: usize = 32;
 
 /// Known to the ranks of one job: it follows from the job's name and secret.
-pub(super) struct Key([u8; 32]);
+pub(crate) struct Key([u8; 32]);
 
 impl Key {
     pub fn new(topic: u128, secret: &[u8]) -> Self {
@@ -37,7 +37,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::launch::tests::seeded;
+    use crate::net::tests::seeded;
 
     proptest! {
         #![proptest_config(seeded())]
