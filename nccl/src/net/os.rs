@@ -9,6 +9,7 @@ use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
 use crate::os::helper;
 
@@ -19,6 +20,17 @@ pub(crate) fn with_deadline<T: Send + 'static>(
 ) -> io::Result<T> {
     let outcome = helper::run(deadline, || Ok(call())).map_err(io::Error::other)?;
     outcome.ok_or(io::ErrorKind::TimedOut)?
+}
+
+/// Repeats `attempt` until it succeeds, or gives its last error at the deadline.
+pub(crate) fn retry<T>(deadline: Deadline, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let backoff = Backoff::doubling();
+    loop {
+        match attempt() {
+            Err(_) if backoff.pause_before(deadline) && !deadline.has_passed() => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 pub(crate) fn nonce() -> io::Result<u128> {

@@ -258,15 +258,9 @@ impl Client {
     }
 
     fn get(&self, rank: u32, key: &CStr, kind: u16, immediate: bool) -> io::Result<Data> {
-        let (process, info) = (
-            Process { rank, ..self.own },
-            Info::flag("pmix.immediate", true),
-        );
-        let directives = if immediate {
-            &raw const info
-        } else {
-            ptr::null()
-        };
+        let process = Process { rank, ..self.own };
+        let info = immediate.then(|| Info::flag("pmix.immediate", true));
+        let directives = info.as_ref().map_or(ptr::null(), ptr::from_ref);
         let mut found = ptr::null_mut();
         // SAFETY: all pointers are to live values, and `directives` is null exactly if its count is 0.
         check("PMIx_Get", unsafe {

@@ -10,9 +10,9 @@ use super::meeting::{Meeting, Rendezvous};
 use super::tcp::TcpRendezvous;
 use super::tcp_server::MAGIC;
 use super::torch::TorchRendezvous;
+use crate::net::os::retry;
 use crate::net::socket::Address;
 use crate::net::torch::first_answer;
-use crate::os::backoff::Backoff;
 use crate::types::error::Result;
 use crate::types::launch_error::LaunchError;
 use crate::types::unique_id::UniqueId;
@@ -25,22 +25,18 @@ pub(crate) struct AgentStoreOrTcp {
 
 impl Rendezvous for AgentStoreOrTcp {
     fn share(&self, meeting: &Meeting, make_id: &dyn Fn() -> Result<UniqueId>) -> Result<UniqueId> {
-        let backoff = Backoff::doubling();
-        loop {
+        let probe = || match self
+            .address
+            .connect(meeting.deadline)
+            .and_then(first_answer)
+        {
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(false),
             // Rank 0 may have found the port free already, and be the one that answers.
-            match self
-                .address
-                .connect(meeting.deadline)
-                .and_then(first_answer)
-            {
-                Ok(answer) if answer != *MAGIC => return self.store.share(meeting, make_id),
-                Ok(_) => break,
-                Err(error) if error.kind() == ErrorKind::ConnectionRefused => break,
-                Err(_)
-                    if backoff.pause_before(meeting.deadline) && !meeting.deadline.has_passed() => {
-                }
-                Err(error) => return Err(LaunchError::channel(&self.store, error).into()),
-            }
+            answer => Ok(answer? != *MAGIC),
+        };
+        let has_store = retry(meeting.deadline, probe);
+        if has_store.map_err(|error| LaunchError::channel(&self.store, error))? {
+            return self.store.share(meeting, make_id);
         }
         log::debug!("torchrun has no store on {}", self.address);
         self.tcp.share(meeting, make_id)

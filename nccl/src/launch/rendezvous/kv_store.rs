@@ -148,13 +148,11 @@ impl Exchange<'_> {
             self.participant.check()?;
             let received = self.store.receive(&inbox_key(self.hello.nonce))?;
             for message in received.iter().flat_map(|all| all.chunks(MESSAGE_BYTES)) {
-                let Some((&coming, hello)) = message.split_last() else {
+                let Some(hello) = message.get(..Hello::BYTES).and_then(Hello::decode) else {
                     continue;
                 };
-                let Some(hello @ Hello { nonce: client, .. }) = Hello::decode(hello) else {
-                    continue;
-                };
-                if coming != 1 {
+                let client = hello.nonce;
+                if message[Hello::BYTES..] != [1] {
                     if let Some(reply) = attendance.leave(client) {
                         self.store.set(&reply_key(client), &reply)?;
                         ranks.remove(&hello.rank);
@@ -203,33 +201,32 @@ impl Exchange<'_> {
         self.store.set(&settings_key(self.hello.nonce), settings)?;
         let mut server = None;
         let backoff = Backoff::for_storage(self.participant.count());
-        let reply = loop {
+        loop {
             self.participant.check()?;
             // In this order, since the server stores its replies before it announces its next meeting.
             let announced = self.announced()?;
             if let Some(reply) = self.take_reply()? {
-                break Some(reply);
+                return Ok(self.participant.client_outcome(self.channel, &reply)?);
             }
             if let Some(announced) = announced.filter(|_| announced != server) {
                 self.send_hello(announced, true)?;
                 server = Some(announced);
             }
             if !backoff.pause_before(self.participant.meeting.deadline) {
-                break server
-                    .map(|server| self.leave(server))
-                    .transpose()?
-                    .flatten();
+                break;
             }
-        };
-        let Some(reply) = reply else {
-            let server = MissingRanks::new(1, [self.participant.lowest()]);
-            return Err(self
-                .participant
-                .meeting
-                .timeout(self.channel, server)
-                .into());
-        };
-        Ok(self.participant.client_outcome(self.channel, &reply)?)
+        }
+        if let Some(server) = server
+            && let Some(reply) = self.leave(server)?
+        {
+            return Ok(self.participant.client_outcome(self.channel, &reply)?);
+        }
+        let missing = MissingRanks::new(1, [self.participant.lowest()]);
+        Err(self
+            .participant
+            .meeting
+            .timeout(self.channel, missing)
+            .into())
     }
 
     /// A server that is alive answers with the ranks that are missing.

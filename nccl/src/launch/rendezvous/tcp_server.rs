@@ -23,10 +23,7 @@ use crate::types::unique_id::UniqueId;
 pub(super) const MAGIC: &[u8; 8] = b"nccl-rs1";
 
 /// A reply that no key verifies, which tells another job's rank to stop trying.
-pub(super) const STRANGER: [u8; Reply::BYTES + SIGNATURE_BYTES] = [0; 161];
-
-const SIGNED_HELLO: usize = Hello::BYTES + SIGNATURE_BYTES;
-const SIGNED_SETTINGS: usize = PADDED_BYTES + SIGNATURE_BYTES;
+pub(super) const STRANGER: &[u8] = &[0; Reply::BYTES + SIGNATURE_BYTES];
 
 const LISTENER: Token = Token(0);
 
@@ -45,28 +42,25 @@ struct Pending {
 }
 
 impl Pending {
-    /// Reads the hello and, under this protocol, the settings. It stops at the end of the stream.
-    fn read(&mut self) -> io::Result<()> {
-        self.read_to(SIGNED_HELLO)?;
-        let hello = self.received.get(..Hello::BYTES).and_then(Hello::decode);
-        match hello.and_then(|hello| hello.members) {
-            Some(_) => self.read_to(SIGNED_HELLO + SIGNED_SETTINGS),
-            None => Ok(()),
+    /// The hello and, under this protocol, the settings. `None` for a stranger.
+    fn read(&mut self, key: &Key, challenge: u128) -> io::Result<Option<(Hello, String)>> {
+        let signed = self.part(0, Hello::BYTES + SIGNATURE_BYTES)?;
+        let hello = key.verify(challenge, signed).and_then(Hello::decode);
+        if hello.is_none_or(|hello| hello.members.is_none()) {
+            return Ok(hello.map(|hello| (hello, String::new())));
         }
+        let start = signed.len();
+        let signed = self.part(start, PADDED_BYTES + SIGNATURE_BYTES)?;
+        let settings = key.verify(challenge, signed).and_then(unpadded);
+        Ok(hello.zip(settings.map(str::to_owned)))
     }
 
-    fn read_to(&mut self, length: usize) -> io::Result<()> {
-        let mut rest = (&self.stream).take(length.saturating_sub(self.received.len()) as u64);
-        rest.read_to_end(&mut self.received).map(drop)
-    }
-
-    fn verify(&self, key: &Key, challenge: u128) -> Option<(Hello, &str)> {
-        let (hello, settings) = self.received.split_at_checked(SIGNED_HELLO)?;
-        let hello = Hello::decode(key.verify(challenge, hello)?)?;
-        match hello.members {
-            Some(_) => Some((hello, unpadded(key.verify(challenge, settings)?)?)),
-            None => Some((hello, "")),
-        }
+    /// Shorter only at the end of the stream.
+    fn part(&mut self, start: usize, length: usize) -> io::Result<&[u8]> {
+        let end = start + length;
+        let mut rest = (&self.stream).take(end.saturating_sub(self.received.len()) as u64);
+        rest.read_to_end(&mut self.received)?;
+        Ok(&self.received[start..end.min(self.received.len())])
     }
 }
 
@@ -250,20 +244,19 @@ impl<'a> Server<'a> {
     }
 
     fn read_hello(&mut self, id: ClientId, mut pending: Pending, attendance: &mut Attendance<'_>) {
-        if pending
-            .read()
-            .is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-        {
-            self.pending.insert(id, pending);
-            return;
-        }
-        if let Some((hello, settings)) = pending.verify(self.key, self.challenge(id)) {
-            attendance.admit(id, hello, settings);
-            let (stream, nonce) = (pending.stream, hello.nonce);
-            self.clients.insert(id, Client { stream, nonce });
-        } else {
-            log::debug!("rendezvous: refused {:?}", pending.stream.peer_addr());
-            let _ = pending.stream.write_all(&STRANGER);
+        match pending.read(self.key, self.challenge(id)) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.pending.insert(id, pending);
+            }
+            Ok(Some((hello, settings))) => {
+                attendance.admit(id, hello, &settings);
+                let (stream, nonce) = (pending.stream, hello.nonce);
+                self.clients.insert(id, Client { stream, nonce });
+            }
+            _ => {
+                log::debug!("rendezvous: refused {:?}", pending.stream.peer_addr());
+                let _ = pending.stream.write_all(STRANGER);
+            }
         }
     }
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use super::attendance::Participant;
 use super::kv_store;
 use super::meeting::{Meeting, Rendezvous};
+use crate::net::os::retry;
 use crate::net::socket::Address;
 use crate::net::torch::Store;
-use crate::os::backoff::Backoff;
 use crate::types::error::Result;
 use crate::types::launch_error::LaunchError;
 use crate::types::unique_id::UniqueId;
@@ -51,18 +51,7 @@ impl TorchRendezvous {
     }
 
     fn connect(&self, meeting: &Meeting) -> io::Result<Store> {
-        let backoff = Backoff::doubling();
-        let mut socket = loop {
-            match self.address.connect(meeting.deadline) {
-                Ok(socket) => break socket,
-                Err(error)
-                    if !backoff.pause_before(meeting.deadline) || meeting.deadline.has_passed() =>
-                {
-                    return Err(error);
-                }
-                Err(_) => {}
-            }
-        };
+        let mut socket = retry(meeting.deadline, || self.address.connect(meeting.deadline))?;
         socket.deadline = meeting.deadline.extended(REPORTING_TIME);
         Store::open(socket)
     }
