@@ -86,11 +86,11 @@ fn old_versions_give_a_warning(endpoint: &Endpoint) -> Result {
 
 fn a_rank_may_compare_nothing(endpoint: &Endpoint) -> Result {
     for silent in [0, 1] {
-        let mut ranks = [("sum", ""); 2];
+        let mut ranks = [("sum", "NCCL_PROTO=LL"); 2];
         ranks[silent].0 = "sum_without_comparing";
         let mut jobs = start(endpoint, ranks)?;
         jobs.remove(silent).success()?;
-        all_say(jobs, &[&format!("rank {silent} sent no settings")])?;
+        all_say(jobs, &["no differences"])?;
     }
     Ok(())
 }

@@ -20,6 +20,11 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+pub fn is_installed(program: &str) -> bool {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&folders).any(|folder| folder.join(program).is_file())
+}
+
 pub struct Job {
     child: Child,
     log: tempfile::NamedTempFile,

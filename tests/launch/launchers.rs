@@ -5,7 +5,7 @@ use std::process::Command;
 
 use nccl_harness::{Result, Suite, example_path, skip, why};
 
-use crate::job::{Job, command};
+use crate::job::{Job, command, is_installed};
 use crate::rank_program::FLAG;
 
 #[derive(Clone)]
@@ -53,6 +53,12 @@ pub fn register(suite: &mut Suite) {
     };
     register_one(suite, "open_mpi", &open_mpi);
     register_one(suite, "mpich", &mpich);
+    for (name, launcher) in [("open_mpi", open_mpi.clone()), ("mpich", mpich.clone())] {
+        let test = move || another_release_is_refused(&launcher);
+        suite
+            .test(format!("{name}::another_release_is_refused"), test)
+            .emulator_only(why::OTHER_MACHINE);
+    }
     let launcher = open_mpi.clone();
     let children = move || launcher.all_finish(2, "each_has_a_child");
     suite
@@ -88,7 +94,6 @@ fn register_one(suite: &mut Suite, name: &str, launcher: &Launcher) {
         ("a_rank_may_finish_first", |launcher| {
             launcher.all_finish(3, "one_leaves_early")
         }),
-        // Above 32 ranks, only rank 0 reads every rank's settings.
         ("every_rank_hears_of_differences", |launcher| {
             launcher.all_finish(3, "one_has_other_variables")?;
             launcher.all_finish(33, "one_has_other_variables")
@@ -118,11 +123,6 @@ fn register_one(suite: &mut Suite, name: &str, launcher: &Launcher) {
             .test(format!("{name}::{check_name}"), move || check(&launcher))
             .emulator_only(why::OTHER_MACHINE);
     }
-}
-
-fn is_installed(program: &str) -> bool {
-    let folders = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&folders).any(|folder| folder.join(program).is_file())
 }
 
 impl Launcher {
@@ -182,6 +182,16 @@ fn two_jobs_at_once(launcher: &Launcher) -> Result {
     ];
     jobs.into_iter()
         .try_for_each(|job| launcher.expect_done(2, job))
+}
+
+/// Every rank exits with success, so the launcher ends none that waits.
+fn another_release_is_refused(launcher: &Launcher) -> Result {
+    crate::other_release::peer()?;
+    for program in ["rank_0_has_another_release", "one_has_another_release"] {
+        let output = launcher.run_program(3, program)?.success()?;
+        assert_eq!(output.matches("is done").count(), 2, "{output}");
+    }
+    Ok(())
 }
 
 fn without_libpmix(launcher: &Launcher) -> Result {

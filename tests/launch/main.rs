@@ -13,6 +13,7 @@ mod launchers;
 #[allow(dead_code)]
 mod logs;
 mod other_clients;
+mod other_release;
 mod plain;
 mod rank_program;
 mod regroup;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     let mut suite = Suite::new();
     channels::register(&mut suite);
     other_clients::register(&mut suite);
+    other_release::register(&mut suite);
     plain::register(&mut suite);
     environments::register(&mut suite);
     differences::register(&mut suite);

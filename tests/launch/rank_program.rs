@@ -1,6 +1,7 @@
 //! This executable as the program that a launcher starts.
 
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 use std::thread::sleep;
 use std::time::Duration;
@@ -10,9 +11,9 @@ use nccl::launch::{FileRendezvous, Launch, Meeting};
 use nccl::{Comm, ReduceOp, UniqueId};
 use nccl_harness::Result;
 
-use crate::endpoint::{LONG_DEADLINE, fake_id, free_port};
+use crate::endpoint::{LONG_DEADLINE, fake_id, free_port, launch_error};
 use crate::job::{Job, command};
-use crate::plain;
+use crate::{other_release, plain};
 
 pub const FLAG: &str = "--as-rank";
 
@@ -67,7 +68,6 @@ fn run_program(program: &str) -> Result {
             println!("{}", comm.differences().unwrap_or("no differences"));
             count_ranks(&comm)?;
         }
-        // As a release that compares nothing.
         "sum_without_comparing" => {
             let meeting = Meeting::new(rank, launch.size(), Some(LONG_DEADLINE))?;
             let id = launch.rendezvous()?.share(&meeting, &UniqueId::new)?;
@@ -117,10 +117,15 @@ fn run_program(program: &str) -> Result {
                 )?;
             } else {
                 Comm::builder().shared_id(&*rendezvous, rank, launch.size())?;
-                assert!(crate::logs::has(&[&format!(
-                    "rank {silent} sent no settings"
-                )]));
+                assert!(!crate::logs::has(&["the ranks differed"]));
             }
+        }
+        "one_has_another_release" | "rank_0_has_another_release" => {
+            let other = usize::from(program.starts_with("one"));
+            if rank == other {
+                return Err(other_release::peer()?.exec().into());
+            }
+            other_release::assert_refuses(launch_error(Comm::from_env()), other);
         }
         "three_communicators" => {
             for comm in [Comm::from_env()?, Comm::from_env()?, Comm::from_env()?] {
