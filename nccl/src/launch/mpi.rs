@@ -86,7 +86,7 @@ fn compare(world: &impl Communicator, meeting: &Meeting) -> Result<Comparison, L
         differences: other_release(who),
     };
     if !all_come(world, Deadline::after(Some(COMPARING_LIMIT))) {
-        return Err(refuse("a rank that did not stay to compare settings"));
+        return Err(refuse("a rank did not stay to compare, so it probably"));
     }
     let root = world.process_at_rank(0);
     let mut text = padded(&meeting.settings);

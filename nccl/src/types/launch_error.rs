@@ -73,7 +73,8 @@ pub enum LaunchError {
         actual: usize,
     },
 
-    /// The ranks differ in NCCL version, checking mode or a variable, in a way that cannot work.
+    /// The ranks differ in NCCL version, checking mode, a variable or their release of this crate,
+    /// in a way that cannot work.
     #[error("the ranks differ in what must be the same on all:\n{differences}")]
     #[non_exhaustive]
     RanksDiffer { differences: String },
