@@ -184,12 +184,14 @@ fn two_jobs_at_once(launcher: &Launcher) -> Result {
         .try_for_each(|job| launcher.expect_done(2, job))
 }
 
-/// Every rank exits with success, so the launcher ends none that waits.
 fn another_release_is_refused(launcher: &Launcher) -> Result {
     crate::other_release::peer()?;
-    for program in ["rank_0_has_another_release", "one_has_another_release"] {
-        let output = launcher.run_program(3, program)?.success()?;
-        assert_eq!(output.matches("is done").count(), 2, "{output}");
+    for (other, program) in [
+        (0, "rank_0_has_another_release"),
+        (1, "one_has_another_release"),
+    ] {
+        let refusal = format!("rank {other} came with another release");
+        launcher.run_program(3, program)?.failure(&refusal)?;
     }
     Ok(())
 }

@@ -12,6 +12,7 @@ mod launchers;
 #[path = "../faults/logs.rs"]
 #[allow(dead_code)]
 mod logs;
+mod mock_launcher;
 mod other_clients;
 mod other_release;
 mod plain;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
     environments::register(&mut suite);
     differences::register(&mut suite);
     launchers::register(&mut suite);
+    mock_launcher::register(&mut suite);
     regroup::register(&mut suite);
     spawning::register(&mut suite);
     suite.run()

@@ -44,7 +44,7 @@ fn start_peer(endpoint: &Endpoint, protocol: &str, variables: &str) -> Result<Jo
 }
 
 #[track_caller]
-pub fn assert_refuses(error: LaunchError, rank: usize) {
+fn assert_refuses(error: LaunchError, rank: usize) {
     let message = error.to_string();
     assert!(
         matches!(error, LaunchError::RanksDiffer { .. })

@@ -11,7 +11,7 @@ use nccl::launch::{FileRendezvous, Launch, Meeting};
 use nccl::{Comm, ReduceOp, UniqueId};
 use nccl_harness::Result;
 
-use crate::endpoint::{LONG_DEADLINE, fake_id, free_port, launch_error};
+use crate::endpoint::{LONG_DEADLINE, fake_id, free_port};
 use crate::job::{Job, command};
 use crate::{other_release, plain};
 
@@ -125,7 +125,7 @@ fn run_program(program: &str) -> Result {
             if rank == other {
                 return Err(other_release::peer()?.exec().into());
             }
-            other_release::assert_refuses(launch_error(Comm::from_env()), other);
+            Comm::from_env()?;
         }
         "three_communicators" => {
             for comm in [Comm::from_env()?, Comm::from_env()?, Comm::from_env()?] {

@@ -1,7 +1,5 @@
 //! Joining from a communicator of rsmpi.
 
-use std::time::Duration;
-
 use ::mpi::traits::{Communicator, CommunicatorCollectives, Root};
 
 use super::comparison::{Comparison, other_release};
@@ -11,13 +9,9 @@ use super::rendezvous::wire::{PADDED_BYTES, padded, unpadded};
 use crate::comm::{Comm, CommBuilder};
 use crate::ffi::cuda::{default_stream, device_count};
 use crate::os::backoff::Backoff;
-use crate::os::deadline::Deadline;
 use crate::types::error::Result;
 use crate::types::launch_error::{LaunchError, MissingRanks};
 use crate::types::unique_id::UniqueId;
-
-/// Ranks that have the id go straight on to compare their settings. One that has not by now never will.
-const COMPARING_LIMIT: Duration = Duration::from_secs(10);
 
 impl Comm {
     /// Makes a communicator with the ranks of an MPI communicator, for programs that already call
@@ -65,9 +59,7 @@ impl CommBuilder {
     /// [`LaunchError::RanksDiffer`].
     pub fn shared_id_from_mpi(&self, world: &impl Communicator) -> Result<UniqueId> {
         let meeting = self.meeting(world.rank() as usize, world.size() as usize)?;
-        if !all_come(world, meeting.deadline) {
-            return Err(meeting.timeout("an MPI barrier", MissingRanks::default()));
-        }
+        wait_for_all(world, &meeting, "an MPI barrier")?;
 
         let made = (meeting.rank() == 0).then(UniqueId::new);
         let id = made.as_ref().and_then(|made| made.as_ref().ok());
@@ -81,13 +73,9 @@ impl CommBuilder {
     }
 }
 
-fn compare(world: &impl Communicator, meeting: &Meeting) -> Result<Comparison, LaunchError> {
-    let refuse = |who| LaunchError::RanksDiffer {
-        differences: other_release(who),
-    };
-    if !all_come(world, Deadline::after(Some(COMPARING_LIMIT))) {
-        return Err(refuse("a rank did not stay to compare, so it probably"));
-    }
+fn compare(world: &impl Communicator, meeting: &Meeting) -> Result<Comparison> {
+    let place = "a second MPI barrier (which an older release of the crate `nccl` may skip)";
+    wait_for_all(world, meeting, place)?;
     let root = world.process_at_rank(0);
     let mut text = padded(&meeting.settings);
     if meeting.rank() == 0 {
@@ -98,22 +86,23 @@ fn compare(world: &impl Communicator, meeting: &Meeting) -> Result<Comparison, L
         root.gather_into(&text[..]);
     }
     root.broadcast_into(&mut text[..]);
-    Ok(Comparison(
-        unpadded(&text).ok_or_else(|| refuse("rank 0"))?.into(),
-    ))
+    let text = unpadded(&text).ok_or_else(|| LaunchError::RanksDiffer {
+        differences: other_release("rank 0"),
+    })?;
+    Ok(Comparison(text.into()))
 }
 
 /// MPI's blocking calls have no deadline, so they start only when every rank is here.
-fn all_come(world: &impl Communicator, deadline: Deadline) -> bool {
+fn wait_for_all(world: &impl Communicator, meeting: &Meeting, place: &str) -> Result<()> {
     let backoff = Backoff::for_storage(1);
     let mut barrier = world.immediate_barrier();
     while let Err(pending) = barrier.test() {
-        if !backoff.pause_before(deadline) {
+        if !backoff.pause_before(meeting.deadline) {
             // MPI cannot cancel a barrier, and rsmpi panics if an unfinished request is dropped.
             std::mem::forget(pending);
-            return false;
+            return Err(meeting.timeout(place, MissingRanks::default()));
         }
         barrier = pending;
     }
-    true
+    Ok(())
 }

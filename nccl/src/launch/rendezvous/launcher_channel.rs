@@ -1,7 +1,5 @@
 //! Meeting in a launcher's store, through PMI or PMIx. Rank 0 stores the id, and every rank its
-//! settings. After one barrier each rank reads all of that.
-//!
-//! A second barrier would let rank 0 read for all, but a rank of another release may never enter it.
+//! settings. After a barrier rank 0 compares them, and all read the outcome after a second one.
 
 use std::io;
 use std::sync::Mutex;
@@ -22,24 +20,60 @@ const OUT_OF_SYNC: &str = "an earlier meeting broke off, so the job must restart
 
 /// Stored if rank 0 could not make an id, so that the others need not wait for the deadline.
 const NO_ID: &str = "none";
+const COMPARISON: &str = "comparison";
 
 pub(super) trait Channel {
     const NAME: &str;
 
     fn rank_and_size(&self) -> (usize, usize);
 
-    /// Stores the `id`, which only rank 0 has, under the first key, and the settings under the
-    /// second. Returns the id, and the settings of each rank that stored any there.
-    fn exchange(
-        &mut self,
-        keys: [String; 2],
-        id: Option<String>,
-        meeting: &Meeting,
-    ) -> io::Result<(String, Vec<Option<String>>)>;
+    /// Runs `exchange` until its deadline.
+    fn run(&mut self, exchange: Exchange) -> io::Result<Heard>;
+    /// A barrier that is given the id on rank 0, and returns it on every rank.
+    fn broadcast(&mut self, key: &str, id: Option<&str>) -> io::Result<String>;
+    /// The others can load this rank's `name` after the next barrier.
+    fn store(&mut self, key: &str, name: &str, text: &str) -> io::Result<()>;
+    fn load(&mut self, key: &str, name: &str, rank: usize) -> io::Result<Option<String>>;
+    fn wait_for_all(&mut self) -> io::Result<()>;
 
     /// Who has stored nothing for the meeting whose id has this key.
     fn missing(&self, _key: String) -> MissingRanks {
         MissingRanks::default()
+    }
+}
+
+/// One rank's part in a meeting. It owns its data, so that it can run on another thread.
+pub(super) struct Exchange {
+    pub meeting: Meeting,
+    key: String,
+    id: Option<String>,
+}
+
+/// The id, and the comparison. That is `Err` if it found another release, and so came without the
+/// second barrier, which such a rank may never enter.
+pub(super) type Heard = (String, Result<Comparison, Comparison>);
+
+impl Exchange {
+    pub fn through(self, channel: &mut impl Channel) -> io::Result<Heard> {
+        let Self { meeting, key, id } = &self;
+        channel.store(key, PROTOCOL, &meeting.settings)?;
+        let id = channel.broadcast(key, id.as_deref())?;
+        // The others read only rank 0's settings, to learn that it has this protocol.
+        let is_first = meeting.rank() == 0;
+        let ranks = 0..if is_first { meeting.size() } else { 1 };
+        let settings = ranks.map(|rank| channel.load(key, PROTOCOL, rank));
+        let settings = settings.collect::<io::Result<Vec<_>>>()?;
+        let comparison = Comparison::of(settings.iter().map(Option::as_deref));
+        if settings.contains(&None) {
+            return Ok((id, Err(comparison)));
+        }
+        if is_first {
+            channel.store(key, COMPARISON, &comparison.0)?;
+        }
+        channel.wait_for_all()?;
+        let comparison = channel.load(key, COMPARISON, 0)?;
+        let comparison = comparison.ok_or_else(|| io::Error::other("rank 0 left the meeting"))?;
+        Ok((id, Ok(Comparison(comparison))))
     }
 }
 
@@ -84,14 +118,16 @@ impl<C: Channel> Session<C> {
         let made = (meeting.rank() == 0).then(make_id);
         let encode = |made: &Result<_>| made.as_ref().map_or(NO_ID.into(), UniqueId::to_string);
         let key = format!("nccl-rs-{}", session.meetings);
-        let keys = [key.clone(), format!("{key}-{PROTOCOL}")];
-        let received = (session.channel).exchange(keys, made.as_ref().map(encode), meeting);
-        session.in_sync = received.is_ok();
-        let (id, settings) = received.map_err(|error| match error.kind() {
+        let heard = session.channel.run(Exchange {
+            meeting: meeting.clone(),
+            key: key.clone(),
+            id: made.as_ref().map(encode),
+        });
+        session.in_sync = matches!(heard, Ok((_, Ok(_))));
+        let (id, Ok(comparison) | Err(comparison)) = heard.map_err(|error| match error.kind() {
             io::ErrorKind::TimedOut => meeting.timeout(C::NAME, session.channel.missing(key)),
             _ => LaunchError::channel(C::NAME, error).into(),
         })?;
-        let comparison = Comparison::of(settings.iter().map(Option::as_deref));
         comparison.apply(made.unwrap_or_else(|| match id.as_str() {
             NO_ID => Err(LaunchError::NoId { rank: 0 }.into()),
             id => id.parse(),

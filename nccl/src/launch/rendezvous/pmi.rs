@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Mutex;
 
-use super::launcher_channel::{ANSWER_LIMIT, Channel, Session};
+use super::launcher_channel::{ANSWER_LIMIT, Channel, Exchange, Heard, Session};
 use super::meeting::{Meeting, Rendezvous};
 use crate::launch::variables::Variables;
 use crate::net::pmi::Client;
@@ -62,22 +62,27 @@ impl Channel for Client {
         (self.rank, self.size)
     }
 
-    fn exchange(
-        &mut self,
-        [id_key, settings_key]: [String; 2],
-        id: Option<String>,
-        meeting: &Meeting,
-    ) -> io::Result<(String, Vec<Option<String>>)> {
-        let key_of = |rank| format!("{settings_key}-{rank}");
-        self.set_deadline(meeting.deadline);
-        self.put_text(&key_of(self.rank), &meeting.settings)?;
-        if let Some(id) = id {
-            self.put(&id_key, &id)?;
-        }
+    fn run(&mut self, exchange: Exchange) -> io::Result<Heard> {
+        self.set_deadline(exchange.meeting.deadline);
+        exchange.through(self)
+    }
+
+    fn broadcast(&mut self, key: &str, id: Option<&str>) -> io::Result<String> {
+        id.map_or(Ok(()), |id| self.put(key, id))?;
         self.barrier()?;
-        let id = self.get(&id_key)?.unwrap_or_default();
-        let settings = (0..self.size).map(|rank| self.get_text(&key_of(rank)));
-        Ok((id, settings.collect::<io::Result<_>>()?))
+        Ok(self.get(key)?.unwrap_or_default())
+    }
+
+    fn store(&mut self, key: &str, name: &str, text: &str) -> io::Result<()> {
+        self.put_text(&format!("{key}-{name}-{}", self.rank), text)
+    }
+
+    fn load(&mut self, key: &str, name: &str, rank: usize) -> io::Result<Option<String>> {
+        self.get_text(&format!("{key}-{name}-{rank}"))
+    }
+
+    fn wait_for_all(&mut self) -> io::Result<()> {
+        self.barrier()
     }
 }
 

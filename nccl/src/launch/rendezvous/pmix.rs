@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use super::launcher_channel::{ANSWER_LIMIT, Channel, Session};
+use super::launcher_channel::{ANSWER_LIMIT, Channel, Exchange, Heard, Session};
 use super::meeting::{GRACE, Meeting, Rendezvous};
 use crate::launch::claim::Claim;
 use crate::launch::variables::Variables;
@@ -58,27 +58,31 @@ impl Channel for Arc<Client> {
         (self.rank(), self.size)
     }
 
-    fn exchange(
-        &mut self,
-        [id_key, settings_key]: [String; 2],
-        id: Option<String>,
-        meeting: &Meeting,
-    ) -> io::Result<(String, Vec<Option<String>>)> {
-        let (client, settings) = (self.clone(), meeting.settings.clone());
-        with_deadline(meeting.deadline, move || {
-            client.publish(&settings_key, &settings)?;
-            // Every rank publishes something here, so that a timeout can tell who came.
-            client.publish(&id_key, id.as_deref().unwrap_or("here"))?;
-            client.fence()?;
-            let settings = (0..client.size).map(|rank| {
-                // This key exists, and brings the rank's others to this host. One that is absent
-                // then need not be waited for.
-                client.text(rank, &id_key, false)?;
-                Ok(client.text(rank, &settings_key, true).ok())
-            });
-            let id = client.text(0, &id_key, false)?;
-            Ok((id, settings.collect::<io::Result<_>>()?))
-        })
+    fn run(&mut self, exchange: Exchange) -> io::Result<Heard> {
+        let (mut client, deadline) = (self.clone(), exchange.meeting.deadline);
+        with_deadline(deadline, move || exchange.through(&mut client))
+    }
+
+    fn broadcast(&mut self, key: &str, id: Option<&str>) -> io::Result<String> {
+        // Every rank publishes something here, so that a timeout can tell who came.
+        self.publish(key, id.unwrap_or("here"))?;
+        self.fence()?;
+        self.text(0, key, false)
+    }
+
+    fn store(&mut self, key: &str, name: &str, text: &str) -> io::Result<()> {
+        self.publish(&format!("{key}-{name}"), text)
+    }
+
+    fn load(&mut self, key: &str, name: &str, rank: usize) -> io::Result<Option<String>> {
+        // This key exists, and brings the rank's others to this host. One that is absent then
+        // need not be waited for.
+        self.text(rank, key, false)?;
+        Ok(self.text(rank, &format!("{key}-{name}"), true).ok())
+    }
+
+    fn wait_for_all(&mut self) -> io::Result<()> {
+        self.fence()
     }
 
     /// Before a fence ends, the server knows only what the ranks of its own host have posted.
