@@ -3,10 +3,12 @@
 
 use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 
-/// Each module, with the sonames that it answers to.
-const LIBRARIES: [(&str, &[&str]); 2] = [
+/// Each module, with the sonames that it answers to. `models` has no entry points, so its library
+/// is the empty one that stands in for InfiniBand's.
+const LIBRARIES: [(&str, &[&str]); 3] = [
     ("cuda", &["libcuda.so", "libcuda.so.1"]),
     ("nccl", &["libnccl.so.2"]),
+    ("models", &["libibverbs.so.1"]),
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

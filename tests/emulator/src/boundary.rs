@@ -104,6 +104,8 @@ pub struct Ptr<T>(*mut T);
 unsafe impl<T> Send for Ptr<T> {}
 
 impl<T: Copy> Ptr<T> {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
     pub fn is_null(&self) -> bool {
         self.0.is_null()
     }
@@ -148,6 +150,11 @@ impl<T: Copy> Ptr<T> {
 }
 
 impl Ptr<u8> {
+    /// A string that a C call passed inside a struct.
+    pub fn from_field(text: *const std::ffi::c_char) -> Self {
+        Self(text.cast_mut().cast())
+    }
+
     pub fn string(&self) -> String {
         // SAFETY: the entry point's contract makes this a C string.
         let text = unsafe { std::ffi::CStr::from_ptr(self.non_null().cast()) };

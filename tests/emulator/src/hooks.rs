@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::sync::mpsc::{Sender, channel};
 
 use crate::boundary::{inside, violation};
+use crate::cuda::heap;
 use crate::cuda::stream::resolve;
 
 /// Keeps a stream from running what is submitted after [`hold`], until this is dropped.
@@ -24,6 +25,12 @@ pub fn hold<T>(stream: *mut T) -> Hold {
         stream.delay(Box::new(move || _ = receiver.recv()));
         Hold(sender)
     })
+}
+
+/// Makes the allocation at `address` stand for mappings of `bytes` each, side by side, as a
+/// framework's allocator that grows in place makes them.
+pub fn split_into_segments(address: u64, bytes: std::num::NonZeroUsize) {
+    inside(|| heap::split(address, bytes.get()));
 }
 
 /// The driver's functions that [`fail_once`] knows, without their `_v2`.

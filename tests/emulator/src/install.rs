@@ -19,6 +19,8 @@ const DRIVER_IMAGES: [&[u8]; 2] = [
     include_bytes!(concat!(env!("OUT_DIR"), "/libcuda.so.1")),
 ];
 
+const VERBS_IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"));
+
 /// Once it has been tried. Where `install_if_no_gpu` found a GPU, it has not.
 static INSTALLED: OnceLock<Result<(), InstallError>> = OnceLock::new();
 
@@ -87,6 +89,12 @@ fn load_all(linked_to_driver: bool) -> Result<(), &'static str> {
     }
     DRIVER_IMAGES.into_iter().for_each(load);
     Ok(())
+}
+
+/// NCCL loads the InfiniBand library just before it reads that transport's variables, which is the
+/// only sign that it has. This one is empty.
+pub fn load_verbs() {
+    load(VERBS_IMAGE).unwrap_or_else(|error| violation!("cannot load libibverbs: {error}"));
 }
 
 /// Whether the emulator is in this process.

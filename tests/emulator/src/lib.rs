@@ -46,7 +46,10 @@
 //!
 //! # Kinds of memory
 //!
-//! A window counts as registered. So does all memory from `ncclMemAlloc` in a captured call.
+//! A window counts as registered, and one without `NCCL_WIN_COLL_SYMMETRIC` as no more than that.
+//! From 2.23.4 a captured call registers all memory from `ncclMemAlloc`. It registers that from
+//! `cuMemAlloc` too: between processes on 2.23.4, and later between hosts or under
+//! `NCCL_LEGACY_CUDA_REGISTER`.
 //!
 //! | Report | Versions | When |
 //! |---|---|---|
@@ -54,8 +57,23 @@
 //! | `disagree on writing directly` | from 2.23 | only some ranks of an all-reduce, all-gather or broadcast have a registered output, or all-reduce in place. On 2.24 to 2.28, and between hosts, the input counts too. |
 //! | `disagree on registering memory for NVLS` | from 2.19 | three or more ranks of one host differ in what they registered |
 //! | `disagree on which buffers are in windows`, `their offsets` | from 2.27 | an all-reduce, all-gather or reduce-scatter |
-//! | `not aligned to 16 bytes` | before 2.15.5 | a collective on such a buffer of any kind, under `NCCL_PROTO=LL128` |
 //! | `copy engines` | from 2.28 | under CTA policy zero, the ranks' `recvbuff`s are not the same place of a window, even off a gather's root; or a scatter is in place from a root other than 0 |
+//!
+//! # Faults of some releases
+//!
+//! A call is reported if NCCL may choose the faulty algorithm under the settings in force.
+//!
+//! | Report | Versions | When |
+//! |---|---|---|
+//! | `not aligned to 16 bytes` | before 2.15.5 | such a source of an all-reduce |
+//! | `relaxed ordering`, `CollNet` | 2.18.1 | an all-reduce between hosts, unless `NCCL_IB_PCI_RELAXED_ORDERING` was 0 at the first init; or one under `NCCL_COLLNET_ENABLE=1` |
+//! | `on one rank scales only` | 2.19.1 to 2.29.3 | `PreMulSum` or `Avg` of some counts above 16 KiB, such as 4097 floats |
+//! | `NVLS permutes` | from 2.19.1 | with NVSwitch, an all-gather or reduce-scatter of ranks that are not in PCI order. Each two devices share a PCI switch. |
+//! | `peers have not mapped` | 2.23.4 to 2.31 | a call in other segments of a registered range than its first call |
+//! | `not aligned to 4 bytes` | 2.27.3 to 2.29.7 | such a source, or part of one, in a window kernel |
+//! | `wrong ranges` | 2.28.3 | window kernels in a group, or with parts that are no multiple of 8 bytes |
+//! | `does not wait for the kernel` | 2.28.3 to 2.30.4 | a window kernel reads what the stream's kernel just before it wrote |
+//! | `starts inside its allocation` | 2.29.2 to 2.30.7 | a put to another host, from or into such a window |
 //!
 //! # Peer addresses
 //!
@@ -66,6 +84,7 @@
 //! # Hooks
 //!
 //! [`hold`] keeps a stream back, and [`fail_once`] makes one call of NCCL or the driver fail.
+//! [`split_into_segments`] makes one allocation stand for several mappings.
 //!
 //! # The launch queue
 //!
@@ -88,12 +107,13 @@
 //! | `NCCL_EMULATOR_PEER_STORES` | With `lost` or `garbled`, a kernel's stores to another rank's window are that. With `unsupported`, NCCL gives no address for them. |
 //! | `NCCL_EMULATOR_FAIL` | `ncclAllReduce=3` makes that function return status 3. `ncclAllReduce=3@2` lets two calls through first. Separate several with commas. |
 //!
-//! NCCL's own `NCCL_ALGO=Tree`, `NCCL_COMM_BLOCKING`, `NCCL_CTA_POLICY`, `NCCL_GRAPH_REGISTER`, `NCCL_HOSTID` and
-//! `NCCL_MULTI_RANK_GPU_ENABLE` apply too. These stand for hardware:
+//! NCCL's own `NCCL_ALGO`, `NCCL_COMM_BLOCKING`, `NCCL_CTA_POLICY`, `NCCL_GRAPH_REGISTER`, `NCCL_HOSTID`,
+//! `NCCL_IB_DISABLE`, `NCCL_MULTI_RANK_GPU_ENABLE`, `NCCL_PROTO`, `NCCL_SYM_KERNEL` and
+//! `NCCL_SYM_NOWIN_ENABLE` apply too. These stand for hardware:
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `NCCL_NVLS_ENABLE=1` | NVSwitch. From 2.28.3, a window must get the same offset on all ranks. |
+//! | `NCCL_NVLS_ENABLE=1` | NVSwitch. From 2.28.3, a window must get the same offset on all ranks. So must the one that the first collective on copy engines makes. |
 //! | `NCCL_MNNVL_ENABLE=1` | Multi-node NVLink. A cancelled collective sends junk to its peers. From 2.28.3, init needs a stack of 8 MiB. |
 //!
 //! From 2.28.3, `NCCL_CTA_POLICY_ZERO` puts a host's all-gathers and all-to-alls into windows on copy
@@ -102,6 +122,8 @@
 mod boundary;
 mod cuda;
 mod devices;
+#[doc(hidden)]
+pub mod faults;
 mod hooks;
 mod install;
 mod models;
@@ -110,6 +132,6 @@ mod settings;
 mod user_models;
 
 pub use boundary::{VIOLATION_STATUS, inside_call};
-pub use hooks::{FALLIBLE_DRIVER_FUNCTIONS, Failure, Hold, fail_once, hold};
+pub use hooks::{FALLIBLE_DRIVER_FUNCTIONS, Failure, Hold, fail_once, hold, split_into_segments};
 pub use install::{InstallError, has_gpu, install, install_if_no_gpu, is_installed};
 pub use user_models::{Input, Launch, Output, model};

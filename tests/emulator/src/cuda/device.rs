@@ -82,6 +82,7 @@ pub extern "C" fn cuDeviceGetAttribute(out: Ptr<i32>, attribute: u32, device: i3
             41 | 102 => 1, // unified addressing, virtual memory
             75 => 9,       // major compute capability
             115 => SETTINGS.has_pools.into(),
+            132 => crate::nccl::hardware::has_nvls().into(), // multicast
             _ => 0,
         })
     })

@@ -42,7 +42,10 @@ pub extern "C" fn cuGraphLaunch(graph: Handle, stream: Handle) -> Status {
         let records = graph.records.clone();
         capture::forbid_on(&stream, Status::STREAM_CAPTURE_UNSUPPORTED)?;
         stream.launch(Arc::new(move |order| {
+            // No kernel of a graph overlaps one outside it.
+            order.advance();
             let jobs: Vec<Job> = graph.nodes.iter().map(|node| node(order)).collect();
+            order.advance();
             Box::new(move || jobs.into_iter().for_each(|job| job()))
         }))?;
         (records.into_iter()).try_for_each(|event| event::record(event, &stream))

@@ -35,6 +35,22 @@ pub struct Allocation {
     pub device: i32,
     pub origin: Origin,
     pub is_pooled: bool,
+    /// It stands for mappings of this length, side by side.
+    segment_len: usize,
+}
+
+impl Allocation {
+    /// Whether it is from `cuMemAlloc`.
+    pub fn is_legacy(&self) -> bool {
+        self.origin == Origin::Driver && !self.is_pooled
+    }
+
+    /// The mapping that holds `address`.
+    pub fn segment(&self, address: u64) -> Range<u64> {
+        let len = self.segment_len as u64;
+        let start = address - (address - self.start) % len;
+        start..(start + len).min(self.start + self.len as u64)
+    }
 }
 
 struct Block {
@@ -121,6 +137,7 @@ pub fn allocate(device: i32, len: usize, origin: Origin) -> Result<u64> {
         device,
         origin,
         is_pooled: false,
+        segment_len: len,
     };
     heap.blocks.insert(
         start,
@@ -140,6 +157,10 @@ pub fn allocate_from_pool(device: i32, len: usize) -> Result<u64> {
     Ok(start)
 }
 
+pub fn split(start: u64, segment_len: usize) {
+    lock(&HEAP).block_to_free(start).allocation.segment_len = segment_len;
+}
+
 /// Makes `uses` the next step of a stream, and checks them against the work submitted earlier.
 pub fn submit(uses: &[(Span, Mode)], order: &mut Order) {
     let (step, mut heap) = (order.advance(), lock(&HEAP));
@@ -151,6 +172,9 @@ pub fn submit(uses: &[(Span, Mode)], order: &mut Order) {
             addresses: span.address..span.address + span.len as u64,
             step: Some(step.clone()),
         };
+        if mode == Mode::Write {
+            order.writes.push(access.addresses.clone());
+        }
         block.accesses.add(access, &order.clock);
     }
 }

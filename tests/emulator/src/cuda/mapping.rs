@@ -23,7 +23,8 @@ pub struct Part {
 }
 
 static PARTS: Mutex<BTreeMap<u64, Arc<Part>>> = Mutex::new(BTreeMap::new());
-static ALLOCATIONS: Handles<PeerMemory> = Handles::new("allocation");
+/// `None` stands for memory from `ncclMemAlloc`, which cannot be mapped again here.
+static ALLOCATIONS: Handles<Option<Arc<PeerMemory>>> = Handles::new("allocation");
 
 fn reserve(len: usize) -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(FIRST_ADDRESS);
@@ -102,7 +103,10 @@ pub extern "C" fn cuMemAddressFree(address: u64, len: usize) -> Status {
 pub extern "C" fn cuMemGetAddressRange_v2(base: Ptr<u64>, len: Ptr<usize>, address: u64) -> Status {
     answer(base, || {
         let mapped = find(address).map(|(start, part)| (start, part.memory.len));
-        let allocated = || heap::find(address).map(|found| (found.start, found.len));
+        let allocated = || {
+            let segment = heap::find(address)?.segment(address);
+            Some((segment.start, (segment.end - segment.start) as usize))
+        };
         let (start, bytes) = mapped.or_else(allocated).ok_or(Status::NOT_FOUND)?;
         len.set(bytes);
         Ok(start)
@@ -111,8 +115,12 @@ pub extern "C" fn cuMemGetAddressRange_v2(base: Ptr<u64>, len: Ptr<usize>, addre
 
 pub extern "C" fn cuMemRetainAllocationHandle(out: Ptr<Handle>, address: u64) -> Status {
     answer(out, || {
-        let (_, part) = find(address).ok_or(Status::INVALID_VALUE)?;
-        Ok(ALLOCATIONS.add(part.memory.clone()))
+        let mapped = find(address).map(|(_, part)| part.memory.clone());
+        let is_nccls = heap::find(address).is_some_and(|found| found.origin == Origin::Nccl);
+        match mapped.is_some() || is_nccls {
+            true => Ok(ALLOCATIONS.add(mapped)),
+            false => Err(Status::INVALID_VALUE),
+        }
     })
 }
 
@@ -131,7 +139,8 @@ pub extern "C" fn cuMemMap(
     _flags: u64,
 ) -> Status {
     call(|| {
-        let (memory, device) = (ALLOCATIONS.get(allocation), context::current()?.device);
+        let memory = Option::clone(&ALLOCATIONS.get(allocation)).ok_or(Status::NOT_SUPPORTED)?;
+        let device = context::current()?.device;
         let is_in_pages = (address | len as u64).is_multiple_of(PAGE_BYTES);
         if (offset, len) != (0, memory.len) || !is_in_pages || find(address).is_some() {
             return Err(Status::INVALID_VALUE);

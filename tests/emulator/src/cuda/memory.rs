@@ -122,6 +122,7 @@ pub extern "C" fn cuPointerGetAttribute(out: Ptr<u8>, attribute: u32, address: u
                 .to_ne_bytes(),
             ), // memory type
             9 => out.write(&found.device.to_ne_bytes()),
+            10 => out.write(&u32::from(found.is_legacy()).to_ne_bytes()), // takes legacy IPC
             11 => out.write(&found.start.to_ne_bytes()),
             12 => out.write(&found.len.to_ne_bytes()),
             _ => return Err(Status::NOT_SUPPORTED),

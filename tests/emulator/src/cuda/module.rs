@@ -87,13 +87,18 @@ pub extern "C" fn cuLaunchKernel(
             return Err(Status::INVALID_VALUE);
         }
         let (_, name, model) = &*function;
-        stream.launch(model(Launch {
+        let work = model(Launch {
             name,
             device: stream.device(),
             grid,
             block,
             arguments: parameters,
             uses: Vec::new(),
+        });
+        stream.launch(Arc::new(move |order| {
+            let job = work(order);
+            order.mark_kernel();
+            job
         }))
     })
 }

@@ -4,6 +4,7 @@
 //! What any thread has waited for counts as finished for all of them.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -29,6 +30,9 @@ pub struct Clock(Vec<Step>);
 pub struct Order {
     latest: Step,
     pub clock: Clock,
+    /// The addresses that the latest step writes.
+    pub writes: Vec<Range<u64>>,
+    is_kernel: bool,
 }
 
 impl Step {
@@ -86,6 +90,8 @@ impl Order {
                 number: 0,
             },
             clock: Clock::default(),
+            writes: Vec::new(),
+            is_kernel: false,
         }
     }
 
@@ -93,6 +99,19 @@ impl Order {
     pub fn advance(&mut self) -> Step {
         self.latest.number += 1;
         self.clock.add(&self.latest);
+        self.writes.clear();
+        self.is_kernel = false;
         self.latest.clone()
+    }
+
+    /// The latest step is a kernel, which one that is launched early can overlap.
+    pub fn mark_kernel(&mut self) {
+        self.is_kernel = true;
+    }
+
+    /// Whether a kernel that is launched early now can miss a write to `addresses`.
+    pub fn may_miss(&self, addresses: Range<u64>) -> bool {
+        let overlaps = |own: &Range<u64>| own.start < addresses.end && addresses.start < own.end;
+        self.is_kernel && !self.latest.is_awaited() && self.writes.iter().any(overlaps)
     }
 }

@@ -7,7 +7,15 @@ mod peer;
 
 use crate::cuda::kernel::Kernel;
 
+const EMPTY: Kernel = Kernel {
+    name: "nccl_rs_empty",
+    parameter_sizes: &[],
+    uses: |_| Vec::new(),
+    run: |_| {},
+};
+
 pub static KERNELS: &[Kernel] = &[
+    EMPTY,
     pack::PACK,
     local::sum("nccl_rs_sum_f32"),
     local::sum("nccl_rs_sum_f16"),

@@ -1,4 +1,6 @@
-//! The entry points that communicate: their argument checks and size rules.
+//! The entry points of collectives and messages: their argument checks and size rules.
+
+use nccl_sys::ncclCollConfig_t;
 
 use super::comm::{Claim, Comm};
 use super::inbox::tag;
@@ -6,15 +8,17 @@ use super::operation::{Arguments, Collective, Operation};
 use super::reduce::{DataType, Operator};
 use super::status::{Status, refuse};
 use super::{
-    Result, current_device, group, grouped_call, hardware, launch, memory_rules, registration,
-    require,
+    Result, algorithms, current_device, group, grouped_call, hardware, launch, memory_rules,
 };
 use crate::boundary::{Handle, Ptr, violation};
 use crate::cuda::heap::Span;
-use crate::settings::SETTINGS;
+use crate::faults;
+
+/// Operators from this one on scale.
+const AVERAGE: u32 = nccl_sys::ncclRedOp_t::ncclAvg.0;
 
 /// Checks the communicator, and queues the operation that `describe` makes, if any.
-fn issue(
+pub fn issue(
     function: &str,
     comm: Handle,
     stream: Handle,
@@ -40,7 +44,6 @@ fn issue(
     })
 }
 
-/// Before 2.24 a send or receive says that it has launched, even while a worker has yet to.
 fn issue_message(
     function: &str,
     comm: Handle,
@@ -48,7 +51,7 @@ fn issue_message(
     describe: impl FnOnce(&Comm) -> Result<Option<Operation>>,
 ) -> Status {
     match issue(function, comm, stream, describe) {
-        Status::IN_PROGRESS if SETTINGS.version < 22403 => Status::SUCCESS,
+        Status::IN_PROGRESS if faults::MESSAGE_SAYS_LAUNCHED.is_present() => Status::SUCCESS,
         status => status,
     }
 }
@@ -67,7 +70,7 @@ fn check_usable(function: &str, comm: &Comm) -> Result {
 }
 
 /// Like NCCL, this wraps around instead of checking for overflow.
-fn span(
+pub fn span(
     function: &'static str,
     comm: &Comm,
     address: u64,
@@ -106,7 +109,24 @@ impl Side {
     }
 }
 
+/// The list of algorithms that a call's own options give it.
+fn selection(config: Ptr<ncclCollConfig_t>) -> Option<String> {
+    let list = Ptr::from_field((!config.is_null()).then(|| config.get())?.algSelection);
+    (!list.is_null()).then(|| list.string())
+}
+
 fn collective(
+    function: &'static str,
+    sides: [(u64, Side); 2],
+    what: (usize, DataType, Option<u32>),
+    comm: Handle,
+    stream: Handle,
+) -> Status {
+    collective_among(None, function, sides, what, comm, stream)
+}
+
+fn collective_among(
+    selection: Option<String>,
     function: &'static str,
     [(from, source), (to, target)]: [(u64, Side); 2],
     (count, data_type, operator): (usize, DataType, Option<u32>),
@@ -115,7 +135,7 @@ fn collective(
 ) -> Status {
     issue(function, comm, stream, |comm| {
         hardware::require_algorithm(function)?;
-        if function == "ncclAllReduce" && operator == Some(4) {
+        if function == "ncclAllReduce" && operator == Some(AVERAGE) {
             memory_rules::require_average(comm, [from, to], data_type)?;
         }
         let buffer = |address, side: Side| -> Result<Option<Span>> {
@@ -144,7 +164,19 @@ fn collective(
             operator.map_or(0, |code| code.min(5) as usize),
             root,
         ];
+        let allows = |algorithm| algorithms::allows(selection.as_deref(), function, algorithm);
+        // Here a reduce-scatter takes PAT whenever it may.
+        let only_adds = function == "ncclReduceScatter"
+            && faults::PAT_DOES_NOT_SCALE.is_present()
+            && allows("PAT");
         let operator = operator
+            .map(|code| {
+                if only_adds && code >= AVERAGE {
+                    0
+                } else {
+                    code
+                }
+            })
             .map(|code| Operator::resolve(comm, code, data_type))
             .transpose()?;
         let signature = tag(function, &agreed.map(|value| value as u64));
@@ -156,7 +188,9 @@ fn collective(
                 from,
                 to,
                 root,
+                count,
                 bytes: count.wrapping_mul(data_type.size()?),
+                allows_nvls: allows("NVLS"),
             },
             data_type,
             input,
@@ -236,18 +270,16 @@ pub extern "C" fn ncclReduceScatter(
     comm: Handle,
     stream: Handle,
 ) -> Status {
-    // This version may choose an algorithm that does not scale. Here it always does.
-    let scales = operator >= nccl_sys::ncclRedOp_t::ncclAvg.0;
-    let operator = if scales && SETTINGS.version == 23207 {
-        0
-    } else {
-        operator
-    };
-    let (sides, what) = (
-        [(from, Side::AllWide), (to, Side::All)],
-        (count, data_type, Some(operator)),
-    );
-    collective("ncclReduceScatter", sides, what, comm, stream)
+    ncclReduceScatterConfig(
+        from,
+        to,
+        count,
+        data_type,
+        operator,
+        comm,
+        stream,
+        Ptr::NULL,
+    )
 }
 
 pub extern "C" fn ncclReduceScatterConfig(
@@ -258,16 +290,20 @@ pub extern "C" fn ncclReduceScatterConfig(
     operator: u32,
     comm: Handle,
     stream: Handle,
-    config: Ptr<nccl_sys::ncclCollConfig_t>,
+    config: Ptr<ncclCollConfig_t>,
 ) -> Status {
-    if config.get().algSelection.is_null() {
-        return ncclReduceScatter(from, to, count, data_type, operator, comm, stream);
-    }
     let (sides, what) = (
         [(from, Side::AllWide), (to, Side::All)],
         (count, data_type, Some(operator)),
     );
-    collective("ncclReduceScatter", sides, what, comm, stream)
+    collective_among(
+        selection(config),
+        "ncclReduceScatter",
+        sides,
+        what,
+        comm,
+        stream,
+    )
 }
 
 pub extern "C" fn ncclBroadcast(
@@ -308,8 +344,21 @@ pub extern "C" fn ncclAllGather(
     comm: Handle,
     stream: Handle,
 ) -> Status {
+    ncclAllGatherConfig(from, to, count, data_type, comm, stream, Ptr::NULL)
+}
+
+pub extern "C" fn ncclAllGatherConfig(
+    from: u64,
+    to: u64,
+    count: usize,
+    data_type: DataType,
+    comm: Handle,
+    stream: Handle,
+    config: Ptr<ncclCollConfig_t>,
+) -> Status {
     let sides = [(from, Side::All), (to, Side::AllWide)];
-    collective(
+    collective_among(
+        selection(config),
         "ncclAllGather",
         sides,
         (count, data_type, None),
@@ -393,80 +442,5 @@ pub extern "C" fn ncclRecv(
             peer: comm.peer(peer)?,
             output,
         }))
-    })
-}
-
-fn signal_index(index: i32, context: i32, flags: u32) -> Result<u64> {
-    require(
-        (index, context, flags) == (0, 0, 0),
-        "sigIdx, ctx and flags must be 0",
-    )
-    .map(|()| index as u64)
-}
-
-pub extern "C" fn ncclPutSignal(
-    from: u64,
-    count: usize,
-    data_type: DataType,
-    peer: i32,
-    window: Handle,
-    offset: usize,
-    index: i32,
-    context: i32,
-    flags: u32,
-    comm: Handle,
-    stream: Handle,
-) -> Status {
-    issue("ncclPutSignal", comm, stream, |comm| {
-        let (peer, input) = (
-            comm.peer(peer)?,
-            span("ncclPutSignal", comm, from, count, data_type)?,
-        );
-        let address = registration::put_target(comm, input, window, peer, offset)?;
-        Ok(Some(Operation::Signal {
-            peer,
-            index: signal_index(index, context, flags)?,
-            input,
-            address,
-        }))
-    })
-}
-
-pub extern "C" fn ncclSignal(
-    peer: i32,
-    index: i32,
-    context: i32,
-    flags: u32,
-    comm: Handle,
-    stream: Handle,
-) -> Status {
-    issue("ncclSignal", comm, stream, |comm| {
-        let (peer, input) = (comm.peer(peer)?, Span::new("ncclSignal", comm.device, 0, 0));
-        Ok(Some(Operation::Signal {
-            peer,
-            index: signal_index(index, context, flags)?,
-            input,
-            address: 0,
-        }))
-    })
-}
-
-pub extern "C" fn ncclWaitSignal(
-    count: i32,
-    descriptors: Ptr<[i32; 4]>,
-    comm: Handle,
-    stream: Handle,
-) -> Status {
-    issue("ncclWaitSignal", comm, stream, |comm| {
-        require(count > 0, "there must be at least one descriptor")?;
-        let mut signals = Vec::new();
-        for [times, peer, index, context] in descriptors.read(count as usize) {
-            require(times > 0, "opCnt must be positive")?;
-            signals.extend(vec![
-                (comm.peer(peer)?, signal_index(index, context, 0)?);
-                times as usize
-            ]);
-        }
-        Ok(Some(Operation::WaitSignal(signals)))
     })
 }

@@ -12,7 +12,7 @@ use super::reduce::{DataType, Scalar};
 use super::registration::Registration;
 use super::rendezvous::Member;
 use super::status::{Status, refuse};
-use super::{Result, call, exit, hardware, require, to_bytes, to_words};
+use super::{Result, algorithms, call, exit, hardware, require, to_bytes, to_words};
 use crate::boundary::{Handle, Handles, Ptr, lock, this_thread, violation, wait_until};
 use crate::cuda::heap::{self, Origin};
 use crate::cuda::memory::PEERS_MAY_WAIT;
@@ -120,6 +120,8 @@ impl State {
 impl Comm {
     pub fn new(device: i32, config: Config) -> Result<Arc<Self>> {
         exit::register_handler();
+        // The first init settles it.
+        algorithms::has_relaxed_ordering();
         if config.blocking {
             hardware::check_stack();
         }
@@ -202,7 +204,7 @@ impl Comm {
 
     pub fn set_members(&self, rank: usize, members: Vec<Member>) {
         let _ = self.members.set((rank, members));
-        PEERS_MAY_WAIT.set(self.local_ranks().is_some_and(|(_, count)| count > 1));
+        PEERS_MAY_WAIT.set(!self.is_alone_in_process());
     }
 
     pub fn rank(&self) -> usize {
@@ -218,6 +220,14 @@ impl Comm {
         let (rank, members) = self.members.get()?;
         let is_local = |member: &&Member| member.process == members[*rank].process;
         Some((members[0].inbox, members.iter().filter(is_local).count()))
+    }
+
+    pub fn is_alone_in_process(&self) -> bool {
+        self.local_ranks().is_some_and(|(_, count)| count == 1)
+    }
+
+    pub fn is_one_host(&self) -> bool {
+        (self.members().iter()).all(|member| member.host() == self.members()[0].host())
     }
 
     pub fn size(&self) -> usize {

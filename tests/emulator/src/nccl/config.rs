@@ -7,12 +7,15 @@ use crate::boundary::Ptr;
 use crate::settings::{SETTINGS, variable};
 
 const UNSET: i32 = i32::MIN;
+const NO_NVLS_TRANSPORT: i32 = 1;
 
 #[derive(Clone, Copy)]
 pub struct Config {
     pub blocking: bool,
     /// Whether it has `NCCL_CTA_POLICY_ZERO`.
     pub prefers_copy_engines: bool,
+    /// By its `nvlsHostMode`, which came with 2.32.3.
+    pub allows_nvls: bool,
 }
 
 impl Config {
@@ -23,6 +26,7 @@ impl Config {
             None => parent.unwrap_or(Self {
                 blocking: true,
                 prefers_copy_engines: false,
+                allows_nvls: true,
             }),
         };
         match variable("NCCL_COMM_BLOCKING").as_deref() {
@@ -56,6 +60,7 @@ impl Config {
         Ok(Self {
             blocking: given.blocking != 0,
             prefers_copy_engines: given.CTAPolicy & NCCL_CTA_POLICY_ZERO != 0,
+            allows_nvls: SETTINGS.version < 23203 || given.nvlsHostMode & NO_NVLS_TRANSPORT == 0,
         })
     }
 }

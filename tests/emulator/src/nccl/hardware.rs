@@ -12,10 +12,18 @@ use crate::boundary::{Handle, violation};
 use crate::cuda::heap::{self, Span};
 use crate::cuda::pool;
 use crate::cuda::stream::{Kind, Stream};
+use crate::faults;
 use crate::settings::{SETTINGS, is_on, variable};
 
 const SEARCH_STACK_BYTES: usize = 8 << 20;
 const WINDOW_GRANULARITY: u64 = 2 << 20;
+/// Stands for the window through which the copy engines signal.
+const OWN_WINDOW: Handle = 0;
+
+/// Whether the GPUs are on NVSwitch, and have multicast.
+pub fn has_nvls() -> bool {
+    is_on("NCCL_NVLS_ENABLE")
+}
 
 /// Whether all hosts are one NVLink domain.
 pub fn has_multi_node_nvlink() -> bool {
@@ -43,11 +51,11 @@ pub fn require_algorithm(function: &str) -> Result {
     Ok(())
 }
 
-/// Before 2.23, a sender in the same process stores straight into `output`.
+/// A sender in the same process may store straight into `output`.
 pub fn check_direct_write(comm: &Comm, senders: &[Member], output: Span) {
     let is_disabled =
         is_on("NCCL_P2P_DISABLE") || SETTINGS.version >= 21212 && is_on("NCCL_P2P_DIRECT_DISABLE");
-    if SETTINGS.version >= 22300
+    if !faults::DIRECT_WRITE_TO_POOL.is_present()
         || is_disabled
         || !heap::find(output.address).is_some_and(|found| found.is_pooled)
     {
@@ -67,9 +75,9 @@ pub fn check_direct_write(comm: &Comm, senders: &[Member], output: Span) {
     }
 }
 
-/// From 2.28.3 a blocking init searches the topology on the calling thread, recursively.
+/// For a blocking init.
 pub fn check_stack() {
-    if SETTINGS.version < 22803 || !has_multi_node_nvlink() {
+    if !faults::DEEP_STACK.is_present() || !has_multi_node_nvlink() {
         return;
     }
     let (mut attributes, mut bytes) = (std::mem::MaybeUninit::uninit(), 0);
@@ -85,18 +93,14 @@ pub fn check_stack() {
     }
 }
 
-/// From 2.28.3 each rank gives a window the first gap among its own, and multicast joins the
-/// memory that the ranks have at one offset.
-pub fn bind_multicast(comm: &Comm, window: Handle, len: usize) -> Result {
-    if SETTINGS.version < 22803 || !is_on("NCCL_NVLS_ENABLE") {
-        return Ok(());
-    }
+/// Each rank gives a window the first gap among its own.
+fn take_offset(comm: &Comm, window: Handle, len: usize) -> u64 {
     let (mut state, len) = (
         comm.state(),
         (len as u64).next_multiple_of(WINDOW_GRANULARITY),
     );
     let mut windows = std::mem::take(&mut state.multicast);
-    windows.retain(|(handle, _)| state.registrations.contains_key(handle));
+    windows.retain(|(handle, _)| *handle == OWN_WINDOW || state.registrations.contains_key(handle));
     windows.sort_by_key(|(_, taken)| taken.start);
     let skip = |start: u64, (_, taken): &(Handle, Range<u64>)| match start + len <= taken.start {
         true => start,
@@ -105,17 +109,34 @@ pub fn bind_multicast(comm: &Comm, window: Handle, len: usize) -> Result {
     let start = windows.iter().fold(0, skip);
     windows.push((window, start..start + len));
     state.multicast = windows;
-    drop(state);
-    let starts = comm.all_gather("multicast", &[start])?.concat();
+    start
+}
+
+/// Multicast joins the memory that the ranks have at one offset.
+pub fn compare_offsets(comm: &Comm, window: &str, start: u64) -> Result {
+    let starts = comm.all_gather(window, &[start])?.concat();
     if starts.iter().any(|&other| other != start) {
-        violation!("the ranks bound one window to different multicast offsets: {starts:?}");
+        violation!("the ranks bound {window} to different multicast offsets: {starts:?}");
     }
     Ok(())
 }
 
-/// Up to 2.30, a rank's first one-sided call registers a window of NCCL's own.
-pub fn first_one_sided_call_is_collective() -> bool {
-    SETTINGS.version < 23100
+/// Every window takes an offset, but only a symmetric one is used through multicast.
+pub fn bind_multicast(comm: &Comm, window: Handle, len: usize, is_symmetric: bool) -> Result {
+    if faults::WINDOW_OFFSETS.is_present() && has_nvls() {
+        let start = take_offset(comm, window, len);
+        if is_symmetric {
+            compare_offsets(comm, "one window", start)?;
+        }
+    }
+    Ok(())
+}
+
+/// For a launch on the copy engines. The first makes NCCL's own window, and gets its offset.
+pub fn bind_own_window(comm: &Comm) -> Option<u64> {
+    let is_first = || (comm.state().multicast.iter()).all(|(handle, _)| *handle != OWN_WINDOW);
+    (faults::COPY_ENGINE_WINDOW.is_present() && has_nvls() && is_first())
+        .then(|| take_offset(comm, OWN_WINDOW, 1))
 }
 
 /// Such an operation is copies and waits in the stream, with no kernel to read the abort flag.
@@ -127,16 +148,13 @@ pub fn uses_copy_engines(comm: &Comm, operation: &Operation) -> bool {
     SETTINGS.version >= 22803
         && comm.size() > 1
         && comm.config.prefers_copy_engines
-        && comm
-            .members()
-            .iter()
-            .all(|member| member.host() == comm.members()[0].host())
+        && comm.is_one_host()
         && operation.output().is_some_and(is_in_window)
 }
 
-/// Before 2.29.7 the copy engines get a batch of copies, which the null stream does not take.
+/// For a launch on the copy engines.
 pub fn check_copy_stream(stream: &Stream) -> Result {
-    if SETTINGS.version < 22907 && stream.kind == Kind::Null {
+    if faults::COPY_ENGINE_NULL_STREAM.is_present() && stream.kind == Kind::Null {
         return refuse(
             Status::CUDA_ERROR,
             "the null stream takes no batch of copies",

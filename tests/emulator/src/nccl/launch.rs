@@ -8,18 +8,19 @@ use super::network::Payload;
 use super::operation::Operation;
 use super::placement::{Circumstances, Placement};
 use super::status::{Status, refuse};
-use super::{Result, hardware};
+use super::{Result, algorithms, hardware, registration, window_kernels};
 use crate::boundary::{Handle, violation};
+use crate::cuda::heap::Span;
 use crate::cuda::memory::PEERS_MAY_WAIT;
 use crate::cuda::stream::{self, Stream};
 use crate::cuda::work::Uses;
 use crate::cuda::{capture, context, heap};
-use crate::settings::SETTINGS;
+use crate::faults;
 
 /// Operations, each with the stream that it was issued on.
 pub type Batch = Vec<(Handle, Operation)>;
 
-/// Before 2.22, a send to self goes to the receive in the slot before its own. Only the first is sure
+/// A send to self may go to the receive in the slot before its own. Only the first is sure
 /// to get the right one, since messages of other ranks then fill the slots unevenly.
 fn check_messages_to_self(rank: usize, batch: &Batch) {
     let (mut own, mut has_others) = (0, false);
@@ -29,22 +30,41 @@ fn check_messages_to_self(rank: usize, batch: &Batch) {
             has_others |= peer != rank;
         }
     }
-    if SETTINGS.version < 22200 && own > 2 && has_others {
+    if faults::MESSAGES_TO_SELF.is_present() && own > 2 && has_others {
         violation!("a group has several messages to self, beside those of other ranks");
     }
 }
 
 /// While a communicator has graphs, a launch's network transfers may reach the proxy through a
 /// stream. Some launches after its last graph has gone, they go directly, and can overtake those.
-/// That holds before 2.19.4 too, but `nccl` has no remedy there, so it is let pass.
 fn check_proxy_order(comm: &Comm) {
-    let overtakes = matches!(SETTINGS.version, 21904..22400 | 22700..);
-    let host = comm.members()[comm.rank()].host();
-    let uses_network = comm.members().iter().any(|member| member.host() != host);
+    let overtakes = faults::PROXY_ORDER.is_present() || faults::PROXY_ORDER_AGAIN.is_present();
     let state = comm.state();
-    if overtakes && uses_network && state.was_captured && state.captured == 0 {
+    if overtakes && !comm.is_one_host() && state.was_captured && state.captured == 0 {
         violation!("a launch between hosts follows the end of its communicator's last graph");
     }
+}
+
+/// Reports the faults that one rank can see alone. Returns what window kernels will read.
+fn check_kernels(comm: &Comm, operations: &[Operation]) -> Vec<Span> {
+    let mut in_windows = Vec::new();
+    for operation in operations {
+        match operation {
+            _ if hardware::uses_copy_engines(comm, operation) => {}
+            Operation::Signal { .. } | Operation::WaitSignal(_) => {}
+            Operation::Collective(collective) if window_kernels::may_run(comm, collective) => {
+                in_windows.push(collective);
+            }
+            _ => {
+                (operation.uses()).for_each(|(span, _)| registration::map_to_peers(comm, span));
+                if let Operation::Collective(collective) = operation {
+                    algorithms::check(comm, collective);
+                }
+            }
+        }
+    }
+    window_kernels::check(&in_windows);
+    Vec::from_iter(in_windows.iter().filter_map(|collective| collective.input))
 }
 
 pub fn connect_and_launch(batches: Vec<(Arc<Comm>, Batch)>) -> Result {
@@ -121,6 +141,7 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
     if is_copies {
         hardware::check_copy_stream(first)?;
     }
+    let window_inputs = check_kernels(&comm, &operations);
     PEERS_MAY_WAIT.set(false);
     match capture {
         Some(_) => {
@@ -133,6 +154,9 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
     let kernel = Arc::new(Kernel {
         placements: operations.iter().map(place).collect(),
         circumstances: Circumstances::of(&operations, capture.is_some()),
+        own_window: is_copies
+            .then(|| hardware::bind_own_window(&comm))
+            .flatten(),
         comm,
         operations,
         is_copies,
@@ -140,7 +164,11 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
     first.launch(Arc::new(move |order| {
         let (kernel, mut state) = (kernel.clone(), kernel.comm.state());
         order.clock.join(&state.clock);
+        window_kernels::check_start(&window_inputs, order);
         heap::submit(&uses, order);
+        if !is_copies {
+            order.mark_kernel();
+        }
         state.clock = order.clock.clone();
         let ticket = state.tickets;
         state.tickets += 1;
@@ -159,6 +187,8 @@ struct Kernel {
     circumstances: Circumstances,
     /// It stands for the copy engines' work, which no abort ends.
     is_copies: bool,
+    /// The offset of the window that NCCL made for this launch.
+    own_window: Option<u64>,
 }
 
 impl Kernel {
@@ -212,7 +242,8 @@ impl Kernel {
             placement.check(comm, operation, &expected, self.circumstances);
             operation.finish(comm, rest.split_off(..expected.len()).unwrap());
         }
-        Ok(())
+        let compare = |start| hardware::compare_offsets(comm, "the copy engines' window", start);
+        self.own_window.map_or(Ok(()), compare)
     }
 }
 

@@ -8,6 +8,7 @@ use super::exit::Teardown;
 use super::status::{Status, refuse};
 use super::{Result, call, group, grouped_call, require};
 use crate::boundary::{Handle, Ptr, lock, violation};
+use crate::faults;
 use crate::settings::SETTINGS;
 
 fn wait_for_graphs(comm: &Comm) {
@@ -118,8 +119,7 @@ fn mark_once(comm: &Comm, flag: impl FnOnce(&mut super::comm::State) -> &mut boo
 pub extern "C" fn ncclCommDestroy(handle: Handle) -> Status {
     unless_null("ncclCommDestroy", handle, || {
         let comm = Claim::ready(handle).inspect_err(|_| {
-            // NCCL leaves a group level open here, so the thread's later calls launch nothing.
-            if SETTINGS.version >= 22403 {
+            if faults::DESTROY_LEAVES_GROUP.is_present() {
                 group::start();
             }
         })?;

@@ -13,7 +13,8 @@ use super::placement::{Circumstances, Memory, Placement};
 use super::reduce::DataType;
 use super::status::{Status, refuse};
 use crate::boundary::violation;
-use crate::settings::{SETTINGS, variable};
+use crate::faults;
+use crate::settings::SETTINGS;
 
 /// Up to this, a message takes the LL protocol or fits one chunk, and registration does not matter.
 const SMALL_MESSAGE_BYTES: usize = 16 << 10;
@@ -31,12 +32,11 @@ pub fn check_message(
     (receiver, receives_directly): (usize, bool),
 ) {
     let host = |rank: usize| comm.members()[rank].host();
-    let uses_registration = since(if host(sender) == host(receiver) {
-        23
-    } else {
-        20
-    });
-    let matters = uses_registration && sender != receiver && bytes > SMALL_MESSAGE_BYTES;
+    let fault = match host(sender) == host(receiver) {
+        true => faults::MIXED_REGISTRATION,
+        false => faults::MIXED_NETWORK_MESSAGE,
+    };
+    let matters = fault.is_present() && sender != receiver && bytes > SMALL_MESSAGE_BYTES;
     if matters && sends_directly != receives_directly {
         let side = if sends_directly { "sender" } else { "receiver" };
         violation!(
@@ -46,21 +46,11 @@ pub fn check_message(
     }
 }
 
-/// Which calls take LL128 depends on tuning, so this knows only of those that are made to.
-fn check_ll128(Arguments { from, to, .. }: Arguments) {
-    let is_forced =
-        || variable("NCCL_PROTO").is_some_and(|list| list.eq_ignore_ascii_case("LL128"));
-    if SETTINGS.version < 21505 && (from | to) % 16 != 0 && is_forced() {
-        violation!("LL128 meets a buffer that is not aligned to 16 bytes");
-    }
-}
-
-/// 2.30 chooses a symmetric kernel to average floats in a window, but was built without one.
+/// For an all-reduce that averages.
 pub fn require_average(comm: &Comm, buffers: [u64; 2], data_type: DataType) -> Result {
     let in_window = |&address: &u64| Memory::at(comm, address, false).in_window.is_some();
-    let is_short_float = matches!(data_type.0, 6 | 7 | 9..=11);
-    if since(30) && !since(31) && comm.size() > 1 && is_short_float && buffers.iter().any(in_window)
-    {
+    let lacks_kernel = faults::WINDOW_AVERAGE.is_present() && data_type.is_short_float();
+    if lacks_kernel && comm.size() > 1 && buffers.iter().any(in_window) {
         return refuse(Status::CUDA_ERROR, "Cuda failure 'invalid device function'");
     }
     Ok(())
@@ -72,17 +62,15 @@ pub fn check_collective(
     circumstances: Circumstances,
     ranks: &[Placement],
 ) {
-    check_ll128(arguments);
     if ranks.iter().all(|rank| *rank == Placement::default()) {
         return;
     }
-    let host = comm.members()[0].host();
     let call = Call {
         comm,
         arguments,
         circumstances,
         ranks,
-        is_one_host: comm.members().iter().all(|member| member.host() == host),
+        is_one_host: comm.is_one_host(),
     };
     if call.uses_copy_engines() {
         return call.check_copy_engines();
@@ -121,7 +109,7 @@ impl Call<'_> {
 
     fn uses_copy_engines(&self) -> bool {
         let functions = ["ncclAllGather", "ncclAlltoAll", "ncclGather", "ncclScatter"];
-        let may = since(28)
+        let may = faults::COPY_ENGINE_ADDRESSES.is_present()
             && self.is_one_host
             && self.comm.config.prefers_copy_engines
             && functions.contains(&self.arguments.function);
@@ -161,7 +149,7 @@ impl Call<'_> {
         let end = |rank: usize, side: fn(&Placement) -> Memory| {
             let own = &self.ranks[rank];
             let has_both = own.send.is_registered && own.recv.is_registered;
-            let is_allowed = !since(29)
+            let is_allowed = faults::UNCHECKED_PARTS.is_present()
                 || self.circumstances.is_captured
                 || function == "ncclAlltoAll" && has_both;
             (rank, is_allowed && side(own).is_registered)
@@ -188,9 +176,13 @@ impl Call<'_> {
             "ncclBroadcast" => !(since(29) && self.circumstances.has_several_broadcast_roots),
             _ => true,
         };
-        if has_path && since(if self.is_one_host { 23 } else { 24 }) {
-            let needs_input =
-                !self.is_one_host || since(24) && !since(29) && !self.circumstances.is_captured;
+        let fault = match self.is_one_host {
+            true => faults::MIXED_REGISTRATION,
+            false => faults::MIXED_NETWORK_COLLECTIVE,
+        };
+        if has_path && fault.is_present() {
+            let needs_input = !self.is_one_host
+                || faults::RING_NEEDS_INPUT.is_present() && !self.circumstances.is_captured;
             self.agreed("writing directly to registered memory", |rank| {
                 rank.recv.is_registered
                     && (rank.send.is_registered || !needs_input)
@@ -211,7 +203,7 @@ impl Call<'_> {
 
     /// Ranks with registered memory wait on the host for the others to bind theirs.
     fn check_nvls(&self) {
-        if since(19) && self.is_one_host && self.ranks.len() > 2 {
+        if faults::MIXED_NVLS.is_present() && self.is_one_host && self.ranks.len() > 2 {
             self.agreed("registering memory for NVLS", |rank| {
                 (self.shared_buffers(rank).iter()).all(|buffer| buffer.is_registered)
             });
@@ -219,7 +211,10 @@ impl Call<'_> {
     }
 
     fn check_symmetric_kernels(&self) {
-        if !since(27) || !self.is_one_host || self.arguments.function == "ncclBroadcast" {
+        if !faults::MIXED_WINDOWS.is_present()
+            || !self.is_one_host
+            || self.arguments.function == "ncclBroadcast"
+        {
             return;
         }
         let windows = self.agreed("which buffers are in windows", |rank| {

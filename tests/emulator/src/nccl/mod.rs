@@ -2,6 +2,7 @@
 
 #![allow(non_snake_case)]
 
+pub mod algorithms;
 pub mod calls;
 pub mod comm;
 pub mod config;
@@ -14,6 +15,7 @@ pub mod launch;
 pub mod lifecycle;
 pub mod memory_rules;
 pub mod network;
+pub mod one_sided;
 pub mod operation;
 pub mod peer_memory;
 pub mod placement;
@@ -21,6 +23,7 @@ pub mod reduce;
 pub mod registration;
 pub mod rendezvous;
 pub mod status;
+pub mod window_kernels;
 
 use crate::settings::SETTINGS;
 use status::{Status, refuse};

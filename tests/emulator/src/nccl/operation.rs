@@ -8,6 +8,7 @@ use super::placement::Placement;
 use super::reduce::{DataType, Operator};
 use crate::cuda::heap::{JUNK, Span};
 use crate::cuda::races::Mode;
+use crate::faults;
 
 /// As they were passed, since NCCL also looks at a pointer that it does not follow on this rank.
 #[derive(Clone, Copy)]
@@ -16,8 +17,11 @@ pub struct Arguments {
     pub from: u64,
     pub to: u64,
     pub root: usize,
-    /// Of one rank's part.
+    /// The elements of one rank's part.
+    pub count: usize,
     pub bytes: usize,
+    /// By the call's own options.
+    pub allows_nvls: bool,
 }
 
 /// Every collective is an all-to-all: each rank sends each peer a piece, which may be empty.
@@ -101,7 +105,7 @@ impl Operation {
             Self::Collective(_) => (0..comm.size()).map(|peer| (peer, [ring, ring])).collect(),
             Self::Send { peer, .. } => vec![(peer, [sender, receiver])],
             Self::Recv { peer, .. } => vec![(peer, [receiver, sender])],
-            _ if hardware::first_one_sided_call_is_collective() => {
+            _ if faults::FIRST_SIGNAL_WAITS.is_present() => {
                 Vec::from_iter((0..comm.size()).map(|peer| (peer, [signals, signals])))
             }
             Self::Signal { .. } | Self::WaitSignal(_) => Vec::new(),

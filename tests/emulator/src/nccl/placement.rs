@@ -6,7 +6,8 @@ use super::comm::Comm;
 use super::inbox::{Expected, tag};
 use super::operation::Operation;
 use super::{memory_rules, registration, to_bytes, to_words};
-use crate::cuda::heap::{self, Origin};
+use crate::cuda::heap::{self, Allocation, Origin};
+use crate::faults;
 use crate::settings::variable;
 
 /// What NCCL finds out about one pointer.
@@ -14,7 +15,7 @@ use crate::settings::variable;
 pub struct Memory {
     /// Windows are registered too.
     pub is_registered: bool,
-    /// In a window, the address of the same byte on rank 0, so that ranks can compare it.
+    /// In a symmetric window, the address of the same byte on rank 0, so that ranks can compare it.
     pub in_window: Option<u64>,
 }
 
@@ -51,13 +52,27 @@ impl Circumstances {
     }
 }
 
+/// A capture registers whatever peers can map, which a stream-ordered pool's memory is not.
+fn capture_registers(comm: &Comm, allocation: Allocation) -> bool {
+    if allocation.origin == Origin::Nccl {
+        return faults::CAPTURE_REGISTERS.is_present();
+    }
+    let may = faults::CAPTURE_MAY_REGISTER_LEGACY.is_present();
+    let is_asked = variable("NCCL_LEGACY_CUDA_REGISTER").is_some_and(|value| value != "0");
+    let between_processes = faults::CAPTURE_REGISTERS_LEGACY.is_present() || may && is_asked;
+    allocation.is_legacy()
+        && match comm.is_one_host() {
+            true => between_processes && comm.is_alone_in_process(),
+            false => may,
+        }
+}
+
 impl Memory {
     pub fn at(comm: &Comm, address: u64, is_captured: bool) -> Self {
         let mut memory = registration::look_up(comm, address);
-        // A capture registers whatever peers can map, which a stream-ordered pool's memory is not.
         memory.is_registered |= is_captured
             && variable("NCCL_GRAPH_REGISTER").as_deref() != Some("0")
-            && heap::find(address).is_some_and(|found| found.origin == Origin::Nccl);
+            && heap::find(address).is_some_and(|found| capture_registers(comm, found));
         memory
     }
 }

@@ -27,6 +27,15 @@ impl DataType {
             other => refuse(Status::INVALID_ARGUMENT, &format!("invalid type {other}")),
         }
     }
+
+    pub fn is_float(self) -> bool {
+        self.0 >= 6
+    }
+
+    /// Any float but `f64`.
+    pub fn is_short_float(self) -> bool {
+        self.is_float() && self.0 != 8
+    }
 }
 
 #[derive(Clone)]

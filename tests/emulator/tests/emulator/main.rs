@@ -6,6 +6,7 @@
     reason = "every C call is checked by the emulator, and many are wrong on purpose"
 )]
 
+mod by_version;
 mod faults;
 mod memory_kinds;
 mod order;

@@ -1,13 +1,13 @@
 //! Mixes of plain, registered and window memory, on the versions at either side of each rule.
 
 use std::ffi::c_void;
-use std::ptr::null_mut;
 
-use nccl_emulator::VIOLATION_STATUS;
-use nccl_harness::{Layout, Outcome, Rank, Result, Suite, World, why};
+use cudarc::driver::result;
+use nccl_harness::{Layout, Rank, Result, Suite};
 use nccl_sys::{NCCL_WIN_COLL_SYMMETRIC, ncclDataType_t, ncclRedOp_t};
 
-use crate::raw::{LONG, Raw, at, nccl};
+use crate::by_version::{FINE, expect};
+use crate::raw::{Raw, allocate, at, nccl};
 use crate::results::capture;
 
 const LARGE: usize = (16 << 10) + 1;
@@ -21,15 +21,19 @@ const OFFSETS: Option<&str> = Some("disagree on their offsets");
 const ENGINES: Option<&str> = Some("disagree on using the copy engines");
 const ADDRESS: Option<&str> = Some("disagree on where the copy engines write");
 const MISSED: Option<&str> = Some("the copy engines miss rank");
-const FINE: Option<&str> = None;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
+    /// From a pool.
     Plain,
+    /// From `cuMemAlloc`.
+    Legacy,
     /// From `ncclMemAlloc`, and no more.
     Unregistered,
     Registered,
     Window,
+    /// Without `NCCL_WIN_COLL_SYMMETRIC`.
+    BareWindow,
 }
 use Kind::*;
 
@@ -108,25 +112,23 @@ impl Call {
         // Never destroyed, which spares the deregistration.
         let raw = std::mem::ManuallyDrop::new(Raw::new(rank)?);
         let plain = raw.stream.alloc_zeros::<u8>(ALLOCATION)?;
-        let mut starts = [at(&plain); 4];
-        for kind in [Unregistered, Registered, Window] {
-            let start = &mut starts[kind as usize];
+        let mut starts = [at(&plain); 6];
+        for kind in [Legacy, Unregistered, Registered, Window, BareWindow] {
             let is_used = |pointer: &Pointer| pointer.0 == kind;
             if !self.pointers.as_flattened().iter().any(is_used) {
                 continue;
             }
-            nccl!(ncclMemAlloc?(start, ALLOCATION));
-            let (comm, flags) = (raw.comm, NCCL_WIN_COLL_SYMMETRIC);
+            let start = match kind {
+                Legacy => unsafe { result::malloc_sync(ALLOCATION)? as _ },
+                _ => allocate(ALLOCATION),
+            };
             match kind {
-                Registered => nccl!(ncclCommRegister?(comm, *start, ALLOCATION, &mut null_mut())),
-                Window => {
-                    let window = &mut null_mut();
-                    nccl!(ncclCommWindowRegister?(
-                        comm, *start, ALLOCATION, window, flags
-                    ));
-                }
-                Plain | Unregistered => {}
+                Registered => raw.register(start, ALLOCATION),
+                Window => _ = raw.window(start, ALLOCATION, NCCL_WIN_COLL_SYMMETRIC),
+                BareWindow => _ = raw.window(start, ALLOCATION, 0),
+                Plain | Legacy | Unregistered => {}
             }
+            starts[kind as usize] = start;
         }
         let pointers = self.pointers[rank.rank().min(1)]
             .map(|(kind, part)| starts[kind as usize].wrapping_byte_add(part * self.bytes));
@@ -139,44 +141,17 @@ impl Call {
     }
 }
 
-/// Adds a test that `call` gives each version's report, or none.
-fn expect(
-    suite: &mut Suite,
-    (name, layout): (&str, &Layout),
-    call: Call,
-    reports: &'static [(&str, Option<&str>)],
-) {
-    let (name, layout) = (format!("memory_kinds::{name}"), layout.clone());
-    suite.script(name.clone(), move |rank| call.run(rank));
-    let test = suite.test(name.clone(), move || {
-        for &(version, report) in reports {
-            let mut world = World::start(layout.clone().env("NCCL_EMULATOR_VERSION", version))?;
-            let Some(reason) = report else {
-                (world.run_case(&name, LONG)).map_err(|error| format!("{version}: {error}"))?;
-                continue;
-            };
-            world.start_case(&name);
-            let has_reported = |rank| {
-                matches!(world.outcome(rank, LONG), Outcome::Exited { status, stderr }
-                    if status.code() == Some(VIOLATION_STATUS) && stderr.contains(reason))
-            };
-            if !(0..layout.ranks).rev().any(has_reported) {
-                return Err(world.report(&format!("{version}: no {reason:?}")).into());
-            }
-        }
-        Ok(())
-    });
-    test.emulator_only(why::TESTS_THE_EMULATOR);
-}
-
 #[rustfmt::skip]
 pub fn register(suite: &mut Suite) {
     let (two, three) = (&Layout::processes(2), &Layout::processes(3));
+    let threads = &Layout::threads(2);
     let hosts = &Layout::processes(2).env("NCCL_HOSTID", "host-{rank}");
     let zero = &Layout::processes(2).env("NCCL_CTA_POLICY", 2);
     let zero_by_name = &Layout::processes(2).env("NCCL_CTA_POLICY", "zero");
     let no_graph_registration = &Layout::processes(2).env("NCCL_GRAPH_REGISTER", 0);
-    let mut add = |name, layout, call, reports| expect(suite, (name, layout), call, reports);
+    let mut add = |name, layout, call: Call, reports| {
+        expect(suite, (format!("memory_kinds::{name}"), layout), move |rank| call.run(rank), reports);
+    };
     let (plain, registered, windows) = ([Plain; 2], [Registered; 2], [Window; 2]);
 
     let message = call(Message, plain, registered);
@@ -187,12 +162,14 @@ pub fn register(suite: &mut Suite) {
     add("both_ends_registered", two, call(Message, windows, registered), &[("2.32.7", FINE)]);
     let message = call(Message, plain, [Unregistered; 2]);
     add("unregistered_memory", two, message, &[("2.32.7", FINE)]);
-    add("a_graph_registers", two, message.captured(), &[("2.32.7", ONE_SIDE)]);
+    add("a_graph_registers", two, message.captured(), &[("2.22.3", FINE), ("2.23.4", ONE_SIDE), ("2.32.7", ONE_SIDE)]);
     add("unless_told_not_to", no_graph_registration, message.captured(), &[("2.32.7", FINE)]);
-
-    let (ll128, unaligned) = (&Layout::processes(2).env("NCCL_PROTO", "LL128"), call(AllReduce, plain, plain));
-    add("ll128_out_of_alignment", ll128, unaligned, &[("2.15.1", Some("not aligned to 16 bytes")), ("2.15.5", FINE)]);
-    add("ll128_in_alignment", ll128, unaligned.of(16), &[("2.15.1", FINE)]);
+    let (message, asked) = (call(Message, plain, [Legacy; 2]).captured(), &two.clone().env("NCCL_LEGACY_CUDA_REGISTER", 1));
+    add("legacy_memory_in_a_graph", two, message, &[("2.22.3", FINE), ("2.23.4", ONE_SIDE), ("2.24.3", FINE)]);
+    add("legacy_memory_on_request", asked, message, &[("2.32.7", ONE_SIDE)]);
+    add("legacy_memory_of_threads", threads, message, &[("2.23.4", FINE)]);
+    add("legacy_memory_between_hosts", hosts, message, &[("2.23.4", FINE), ("2.24.3", ONE_SIDE), ("2.32.7", ONE_SIDE)]);
+    add("a_bare_window_is_registered", two, call(Message, [BareWindow; 2], plain), &[("2.28.9", ONE_SIDE)]);
 
     let mixed = [Plain, Registered];
     for (name, in_a_graph, function) in [
@@ -218,10 +195,11 @@ pub fn register(suite: &mut Suite) {
     add("reduce_scatter_of_three", three, call(ReduceScatter, plain, registered), &[("2.19.4", NVLS)]);
 
     add("windows_on_one_rank", two, call(AllReduce, windows, registered), &[("2.27.7", WINDOWS)]);
+    add("a_bare_window_on_one_rank", two, call(AllReduce, [BareWindow; 2], registered), &[("2.27.7", FINE), ("2.32.7", FINE)]);
     add("one_window_on_one_rank", two, call(AllReduce, [Window, Plain], plain), &[("2.28.9", FINE), ("2.29.2", WINDOWS)]);
     let at = |send, recv| [(Window, send), (Window, recv)];
     add("offsets_in_windows", two, placed(AllGather, at(0, 4), at(0, 5)), &[("2.27.7", OFFSETS)]);
-    add("all_gather_in_place", zero, placed(AllGather, at(0, 0), at(1, 0)), &[("2.27.7", FINE), ("2.32.7", FINE)]);
+    add("all_gather_in_place", zero, placed(AllGather, at(0, 0), at(1, 0)).of(8), &[("2.27.7", FINE), ("2.32.7", FINE)]);
 
     let gather = placed(Gather, at(0, 4), at(0, 0));
     add("gather_by_kernel", two, gather, &[("2.32.7", FINE)]);

@@ -54,6 +54,13 @@ pub fn at<T>(buffer: &CudaSlice<T>) -> *mut c_void {
     buffer.device_ptr(buffer.stream()).0 as _
 }
 
+/// Memory from `ncclMemAlloc`, which is never freed.
+pub fn allocate(bytes: usize) -> *mut c_void {
+    let mut start = null_mut();
+    nccl!(ncclMemAlloc?(&mut start, bytes));
+    start
+}
+
 impl Raw {
     pub fn start(rank: &Rank) -> Result<(Self, ncclResult_t)> {
         let (stream, mut comm) = (stream_on(rank.device())?, null_mut());
@@ -79,6 +86,22 @@ impl Raw {
 
     pub fn cu(&self) -> cudaStream_t {
         self.stream.cu_stream().cast()
+    }
+
+    pub fn register(&self, start: *mut c_void, bytes: usize) {
+        nccl!(ncclCommRegister?(self.comm, start, bytes, &mut null_mut()));
+    }
+
+    pub fn window(&self, start: *mut c_void, bytes: usize, flags: i32) -> ncclWindow_t {
+        let mut window = null_mut();
+        nccl!(ncclCommWindowRegister?(
+            self.comm,
+            start,
+            bytes,
+            &mut window,
+            flags
+        ));
+        window
     }
 
     pub fn try_sum(&self, buffer: *mut c_void, count: usize) -> ncclResult_t {
