@@ -8,6 +8,7 @@
 
 mod by_version;
 mod faults;
+mod known_faults;
 mod memory_kinds;
 mod order;
 mod queue;
@@ -19,6 +20,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = nccl_harness::Suite::new();
     results::register(&mut suite);
     faults::register(&mut suite);
+    known_faults::register(&mut suite);
     memory_kinds::register(&mut suite);
     order::register(&mut suite);
     queue::register(&mut suite);
