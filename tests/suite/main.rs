@@ -14,6 +14,7 @@ mod hardware;
 mod history;
 mod host_values;
 mod joining;
+mod known_faults;
 mod mesh;
 mod modes;
 mod moving;
@@ -58,6 +59,7 @@ fn main() -> std::process::ExitCode {
         old_versions::register,
         nccl_failures::register,
         hardware::register,
+        known_faults::register,
     ] {
         register(&mut suite);
     }
