@@ -1,10 +1,8 @@
 //! Registering memory that a framework owns.
 
-use std::ptr::null_mut;
-
 use nccl::{Comm, DataType, MemoryKind, RawBuffer, ReduceOp};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, terms_of, with_fixture};
-use nccl_harness::{Result, Suite};
+use nccl_harness::{Allocation, Result, Suite};
 
 use crate::memory::{KINDS, assert_granted};
 use crate::staging::PART;
@@ -22,26 +20,10 @@ pub fn register(suite: &mut Suite) {
 
 /// Lends `body` the address of an allocation of the program's own.
 fn with_allocation(fixture: &Fixture, body: impl FnOnce(u64) -> Result) -> Result {
-    use nccl::cudarc::driver::result::{free_sync, malloc_sync};
-    let (api, mut address) = (nccl::sys::load()?.api(), null_mut());
-    fixture.stream.context().bind_to_thread()?;
-    // SAFETY: `address` is there to write to.
-    fixture.between_barriers(|| unsafe {
-        match api.ncclMemAlloc {
-            Some(allocate) => assert_eq!(allocate(&mut address, BYTES).0, 0),
-            None => address = malloc_sync(BYTES)? as _,
-        }
-        Ok(())
-    })?;
-    body(address as u64)?;
+    let allocation = Allocation::new(fixture, BYTES)?;
+    body(allocation.address)?;
     // SAFETY: the body has waited for its work, and has deregistered the memory.
-    fixture.between_barriers(|| unsafe {
-        match api.ncclMemFree {
-            Some(free) => assert_eq!(free(address).0, 0),
-            None => free_sync(address as u64)?,
-        }
-        Ok(())
-    })
+    unsafe { allocation.free(fixture) }
 }
 
 /// Each call has a plain buffer too, so it goes wrong unless the registration is known here.

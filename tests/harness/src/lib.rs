@@ -53,6 +53,7 @@
 //! | `NCCL_TEST_REQUIRE_GPU=1` | Any [`skip`](skip()), and any use of the emulator, is a failure. |
 //! | `CI=true` | Any skip but [`NO_GPU`] is a failure. |
 
+mod allocation;
 pub mod fixture;
 mod layout;
 mod machine;
@@ -66,6 +67,7 @@ pub mod why;
 mod wire;
 mod world;
 
+pub use allocation::Allocation;
 pub use layout::{Layout, Mode};
 pub use libc::{SIGCONT, SIGKILL, SIGSTOP};
 pub use machine::{fits_one_host, gpu_count, layouts};

@@ -1,14 +1,16 @@
 //! A step's call, both as a method and as a value.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use nccl::cudarc::driver::CudaViewMut;
 use nccl::{
     AllGather, AllGatherUneven, AllReduce, AllToAll, AllToAllUneven, Barrier, Broadcast, Buffer,
-    BufferMut, Comm, DataType, Gather, Group, PreMulSum, RecvFrom, Reduce, ReduceScatter,
-    ReduceScatterUneven, Reduction, Scatter, SendRecv, SendTo,
+    BufferMut, Comm, DataType, Gather, Group, PreMulSum, RawBuffer, RecvFrom, Reduce,
+    ReduceScatter, ReduceScatterUneven, Reduction, Scatter, SendRecv, SendTo, Untyped,
 };
 
+use super::arenas::Arena;
 use super::layout::PlacedStep;
 use super::numbers::Bits;
 use super::reference::Reference;
@@ -19,10 +21,16 @@ pub trait Call {
     fn add_to<'g>(&'g mut self, group: &mut Group<'g>, comm: &Comm) -> nccl::Result<()>;
 }
 
-/// The calls of `steps`, on their parts of `arenas`.
-pub fn calls<'v>(
+/// The calls of `steps`, on their parts of `arenas`. A step with foreign memory takes both its
+/// buffers as addresses, and with `all_raw` every step does.
+///
+/// # Safety
+/// Where it is given as an address, an arena outlives the calls' work and every replay of it, and
+/// its other uses are ordered with them.
+pub unsafe fn calls<'v>(
     steps: &[PlacedStep],
-    mut arenas: Vec<CudaViewMut<'v, u8>>,
+    mut arenas: Vec<Arena<'v>>,
+    all_raw: bool,
 ) -> Vec<Box<dyn Call + 'v>> {
     let call = |step: &PlacedStep| {
         let typed = match step.reference.step.data_type {
@@ -40,22 +48,51 @@ pub fn calls<'v>(
             DataType::F8E5M2 => typed::<float8::F8E5M2>,
             other => unreachable!("no step is of type {other}"),
         };
-        typed(step, &mut arenas)
+        // SAFETY: the caller vouches for the arenas.
+        unsafe { typed(step, &mut arenas, all_raw) }
     };
     steps.iter().map(call).collect()
 }
 
-fn typed<'v, T: Bits>(step: &PlacedStep, arenas: &mut [CudaViewMut<'v, u8>]) -> Box<dyn Call + 'v> {
-    let [src, dst] = step.slots.each_ref().map(|slot| {
-        // SAFETY: slots are aligned and do not overlap, and `calls` uses its arenas for nothing else.
-        unsafe { part::<T>(&mut arenas[slot.kind as usize], slot.buffer.clone()) }
-    });
+/// # Safety
+/// As [`calls`].
+unsafe fn typed<'v, T: Bits>(
+    step: &PlacedStep,
+    arenas: &mut [Arena<'v>],
+    all_raw: bool,
+) -> Box<dyn Call + 'v> {
     let reference = step.reference;
-    Box::new(Views {
-        reference,
-        src,
-        dst,
-    })
+    if all_raw || step.has_foreign_memory() {
+        let [src, dst] = step.slots.each_ref().map(|slot| {
+            let address = arenas[slot.kind as usize].address() + slot.buffer.start as u64;
+            let len = slot.buffer.len() / size_of::<T>();
+            // SAFETY: slots are aligned and do not overlap, and the caller vouches for the rest.
+            unsafe { RawBuffer::new(address, len, reference.step.data_type) }
+        });
+        return Box::new(Typed::<T, _, Untyped>(
+            Buffers {
+                reference,
+                src,
+                dst,
+            },
+            PhantomData,
+        ));
+    }
+    let [src, dst] = step.slots.each_ref().map(|slot| {
+        let Arena::View(arena) = &mut arenas[slot.kind as usize] else {
+            unreachable!("the step has no foreign memory")
+        };
+        // SAFETY: slots are aligned and do not overlap, and `calls` uses its arenas for nothing else.
+        unsafe { part::<T>(arena, slot.buffer.clone()) }
+    });
+    Box::new(Typed::<T, _, T>(
+        Buffers {
+            reference,
+            src,
+            dst,
+        },
+        PhantomData,
+    ))
 }
 
 /// cudarc ties a part to the borrow of its view, which would allow only one part at a time.
@@ -72,24 +109,36 @@ unsafe fn part<'v, T: Bits>(
     unsafe { std::mem::transmute(view.transmute_mut::<T>(len).expect("it holds that many")) }
 }
 
-struct Views<'v, T> {
+struct Buffers<B> {
     reference: Reference,
-    src: CudaViewMut<'v, T>,
-    dst: CudaViewMut<'v, T>,
+    src: B,
+    dst: B,
 }
 
-impl<T: Bits> Call for Views<'_, T> {
+/// Buffers that hold `T`, and that calls take for buffers of `E`.
+struct Typed<T, B, E>(Buffers<B>, PhantomData<(T, E)>);
+
+impl<T: Bits, B, E> Typed<T, B, E> {
+    fn pre_mul_sum(&self, comm: &Comm) -> PreMulSum<T> {
+        PreMulSum(T::from_pattern(self.0.reference.factor(comm.rank())))
+    }
+}
+
+impl<T: Bits, B: BufferMut<E>, E> Call for Typed<T, B, E>
+where
+    PreMulSum<T>: Reduction<E>,
+{
     fn make(&mut self, comm: &Comm) -> nccl::Result<()> {
-        match self.reference.step.operator {
-            Operator::Plain(op) => self.make_with(comm, op),
-            Operator::PreMulSum => self.make_with(comm, self.pre_mul_sum(comm)),
+        match self.0.reference.step.operator {
+            Operator::Plain(op) => self.0.make_with(comm, op),
+            Operator::PreMulSum => self.0.make_with(comm, self.pre_mul_sum(comm)),
         }
     }
 
     fn add_to<'g>(&'g mut self, group: &mut Group<'g>, comm: &Comm) -> nccl::Result<()> {
-        match self.reference.step.operator {
-            Operator::Plain(op) => self.add_with(group, comm, op),
-            Operator::PreMulSum => self.add_with(group, comm, self.pre_mul_sum(comm)),
+        match self.0.reference.step.operator {
+            Operator::Plain(op) => self.0.add_with(group, comm, op),
+            Operator::PreMulSum => self.0.add_with(group, comm, self.pre_mul_sum(comm)),
         }
     }
 }
@@ -129,12 +178,11 @@ impl Arguments {
     }
 }
 
-impl<T: Bits> Views<'_, T> {
-    fn pre_mul_sum(&self, comm: &Comm) -> PreMulSum<T> {
-        PreMulSum(T::from_pattern(self.reference.factor(comm.rank())))
-    }
-
-    fn make_with(&mut self, comm: &Comm, op: impl Reduction<T>) -> nccl::Result<()> {
+impl<B> Buffers<B> {
+    fn make_with<T>(&mut self, comm: &Comm, op: impl Reduction<T>) -> nccl::Result<()>
+    where
+        B: BufferMut<T>,
+    {
         let (src, dst, me) = (&self.src, &mut self.dst, comm.rank());
         let with = Arguments::of(&self.reference, me);
         let Arguments { root, to, from, .. } = with;
@@ -169,12 +217,15 @@ impl<T: Bits> Views<'_, T> {
         }
     }
 
-    fn add_with<'g>(
+    fn add_with<'g, T: 'g>(
         &'g mut self,
         g: &mut Group<'g>,
         comm: &Comm,
         op: impl Reduction<T>,
-    ) -> nccl::Result<()> {
+    ) -> nccl::Result<()>
+    where
+        B: BufferMut<T>,
+    {
         let (src, dst, me) = (&self.src, &mut self.dst, comm.rank());
         let with = Arguments::of(&self.reference, me);
         let Arguments { root, to, from, .. } = with;

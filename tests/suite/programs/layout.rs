@@ -28,6 +28,14 @@ pub struct PlacedStep {
     pub slots: [Slot; 2],
 }
 
+impl PlacedStep {
+    pub fn has_foreign_memory(&self) -> bool {
+        use BufferKind::*;
+        (self.slots.iter())
+            .any(|slot| matches!(slot.kind, Foreign | ForeignRegistered | ForeignWindow))
+    }
+}
+
 pub struct ArenaLayout {
     pub steps: Vec<PlacedStep>,
     /// How many bytes the program uses.

@@ -3,6 +3,7 @@
 mod arenas;
 mod calls;
 mod execute;
+mod foreign;
 mod layout;
 mod numbers;
 mod program;
@@ -118,7 +119,7 @@ fn large_buffers(fixture: &Fixture) -> Result {
 
 /// Runs `launches`, and lists them in any failure.
 fn run(fixture: &Fixture, comm: &Comm, launches: Vec<Launch>) -> Result {
-    let program = Program(launches);
+    let program = Program::new(launches);
     let mut executor = Executor::new(fixture, comm, &fixture.side, std::slice::from_ref(&program))?;
     (executor.run(&program)).map_err(|error| format!("{error}\n{program}"))?;
     executor.finish()

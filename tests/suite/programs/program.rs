@@ -45,7 +45,11 @@ impl Launch {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Program(pub Vec<Launch>);
+pub struct Program {
+    pub launches: Vec<Launch>,
+    /// Its graph is not the library's. It captures a stream itself, as a framework does.
+    pub captures: bool,
+}
 
 pub fn draw<S: Strategy>(strategy: S, seed: u64) -> S::Value {
     let rng = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
@@ -55,6 +59,13 @@ pub fn draw<S: Strategy>(strategy: S, seed: u64) -> S::Value {
 }
 
 impl Program {
+    pub fn new(launches: Vec<Launch>) -> Self {
+        Self {
+            launches,
+            captures: false,
+        }
+    }
+
     pub fn of_seed(seed: u64, ranks: usize) -> Self {
         // The emulator's rules need no more, and its arithmetic is slow.
         let most_bytes = match nccl_emulator::has_gpu() {
@@ -72,42 +83,51 @@ impl Program {
             1 => prop::collection::vec(step(), 0..6).prop_map(Launch::group),
         ];
         let launches = prop::collection::vec((launch, prop::bool::weighted(0.7)), 1..6);
-        let (launches, has_graph) = draw((launches, prop::bool::weighted(0.4)), seed);
+        let graph = (prop::bool::weighted(0.5), any::<bool>());
+        let (launches, (has_graph, captures)) = draw((launches, graph), seed);
         let finish = |(launch, is_chosen): (Launch, bool)| match has_graph && is_chosen {
             true => launch.recorded(),
             false => launch,
         };
-        Self(launches.into_iter().map(finish).collect())
+        Self {
+            launches: launches.into_iter().map(finish).collect(),
+            captures: has_graph && captures,
+        }
     }
 
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
-        self.0.iter().flat_map(|launch| &launch.steps)
+        self.launches.iter().flat_map(|launch| &launch.steps)
     }
 
     /// Programs with less in them, the shortest first, since each that fails costs a new world.
     pub fn simpler(&self) -> Vec<Self> {
         let mut all = Vec::new();
-        for launch in &self.0 {
+        let of_one = |launch: Launch| Self {
+            captures: self.captures && launch.is_recorded,
+            launches: vec![launch],
+        };
+        for launch in &self.launches {
             for &step in &launch.steps {
                 let mut alone = Launch::direct(step);
-                all.push(Self(vec![alone.clone()]));
+                all.push(of_one(alone.clone()));
                 alone.is_recorded = launch.is_recorded;
-                all.push(Self(vec![alone]));
+                all.push(of_one(alone));
             }
         }
-        all.extend(self.0.iter().map(|launch| Self(vec![launch.clone()])));
+        all.extend(self.launches.iter().cloned().map(of_one));
+        all.push(Self::new(self.launches.clone()));
         let mut edit = |change: &dyn Fn(&mut Vec<Launch>)| {
             all.push(self.clone());
-            change(&mut all.last_mut().expect("it was just pushed").0);
+            change(&mut all.last_mut().expect("it was just pushed").launches);
         };
-        for (at, launch) in self.0.iter().enumerate() {
+        for (at, launch) in self.launches.iter().enumerate() {
             edit(&|launches| _ = launches.remove(at));
             edit(&|launches| launches[at].is_recorded = false);
             for index in (0..launch.steps.len()).filter(|_| launch.is_group) {
                 edit(&|launches| _ = launches[at].steps.remove(index));
             }
         }
-        for (at, launch) in self.0.iter().enumerate() {
+        for (at, launch) in self.launches.iter().enumerate() {
             for (index, &step) in launch.steps.iter().enumerate() {
                 for simpler in simpler_steps(step) {
                     edit(&|launches| launches[at].steps[index] = simpler);
@@ -116,7 +136,7 @@ impl Program {
         }
         let mut distinct = Vec::new();
         for program in all {
-            if program != *self && !program.0.is_empty() && !distinct.contains(&program) {
+            if program != *self && !program.launches.is_empty() && !distinct.contains(&program) {
                 distinct.push(program);
             }
         }
@@ -151,12 +171,12 @@ fn simpler_steps(step: Step) -> Vec<Step> {
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, launch) in self.0.iter().enumerate() {
+        for (index, launch) in self.launches.iter().enumerate() {
             let how = if launch.is_group { "a group" } else { "a call" };
-            let place = if launch.is_recorded {
-                " in the graph"
-            } else {
-                ""
+            let place = match (launch.is_recorded, self.captures) {
+                (false, _) => "",
+                (true, false) => " in the graph",
+                (true, true) => " in the program's own capture",
             };
             writeln!(f, "  launch {index}, {how}{place}")?;
             (launch.steps.iter()).try_for_each(|step| writeln!(f, "    {step:?}"))?;

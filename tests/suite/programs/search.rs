@@ -19,9 +19,10 @@ use super::worker::{self, Job, shrunk};
 /// A layout stops after so many. Going on after the first tells a rare fault from a common one.
 const MOST_FAILURES: usize = 3;
 
-/// Those that differ in their functions, or in what they do with registered memory.
-const OLD_VERSIONS: [&str; 8] = [
-    "2.12.10", "2.15.5", "2.21.5", "2.23.4", "2.27.7", "2.28.9", "2.29.7", "2.30.7",
+/// Those that differ in their functions, in what they do with registered memory, or in their faults.
+const OLD_VERSIONS: [&str; 11] = [
+    "2.12.10", "2.15.1", "2.15.5", "2.21.5", "2.23.4", "2.27.7", "2.28.3", "2.28.9", "2.29.7",
+    "2.30.4", "2.30.7",
 ];
 
 pub fn register(suite: &mut Suite) {

@@ -76,18 +76,30 @@ pub const OPERATORS: &[Operator] = {
     ]
 };
 
-/// A `CudaSlice`, or memory from `Comm::alloc`.
+/// A `CudaSlice`, memory from `Comm::alloc`, or a framework's own from `ncclMemAlloc`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BufferKind {
     Slice,
     Plain,
     Registered,
     Window,
+    /// Never registered, though a capture makes NCCL do that.
+    Foreign,
+    ForeignRegistered,
+    ForeignWindow,
 }
 
-pub const KINDS: [BufferKind; 4] = {
+pub const KINDS: [BufferKind; 7] = {
     use BufferKind::*;
-    [Slice, Plain, Registered, Window]
+    [
+        Slice,
+        Plain,
+        Registered,
+        Window,
+        Foreign,
+        ForeignRegistered,
+        ForeignWindow,
+    ]
 };
 
 /// One operation, on buffers of its own.
@@ -187,11 +199,12 @@ fn any_size() -> impl Strategy<Value = Size> {
 fn any_kinds() -> impl Strategy<Value = [BufferKind; 2]> {
     use BufferKind::*;
     let kind = || {
-        select(
-            &[
-                Slice, Slice, Plain, Registered, Registered, Window, Window, Window,
-            ][..],
-        )
+        prop_oneof![
+            2 => select(&[Slice, Slice, Plain][..]),
+            2 => select(&[Registered, Registered, ForeignRegistered][..]),
+            3 => select(&[Window, Window, ForeignWindow][..]),
+            2 => Just(Foreign),
+        ]
     };
     [kind(), kind()]
 }

@@ -150,7 +150,7 @@ pub fn script(rank: &mut Rank) -> Result {
         team.between_barriers(|| fill_pool(&team))?;
         // These ranks hang now and then if their first use of the arenas is in a group.
         let alone = |first: &Program| first.steps().copied().map(Launch::direct).collect();
-        warm_up = programs.first().map(alone).map(Program);
+        warm_up = programs.first().map(alone).map(Program::new);
     }
     let memory = executor.describe_memory();
     rank.note(&format!("NCCL {}, memory {memory}", nccl::version()?));
