@@ -137,8 +137,8 @@ pub struct Baseline<'c> {
 
 impl<'c> Baseline<'c> {
     pub fn new(comm: &'c Comm) -> Result<Self> {
-        const PACK: &str = concat!(include_str!("../../nccl/src/ffi/kernels/pack.ptx"), "\0");
-        const NORM: &str = concat!(include_str!("../../nccl/src/ffi/kernels/local.ptx"), "\0");
+        const PACK: &str = concat!(include_str!("../../nccl/src/fusion/pack.ptx"), "\0");
+        const NORM: &str = concat!(include_str!("../../nccl/src/peer/kernels/local.ptx"), "\0");
         const DRIVER: [&str; 11] = [
             "cuStreamBeginCapture_v2",
             "cuStreamEndCapture",

@@ -47,44 +47,48 @@ cfg_if::cfg_if! {
              it under [target.'cfg(target_os = \"linux\")'.dependencies]"
         );
     } else {
-        mod block;
         mod comm;
+        mod create;
+        mod diagnostics;
         mod enqueue;
+        mod feature;
         mod ffi;
         mod fusion;
+        mod graph;
         mod host;
         pub mod launch;
-        mod low_latency;
         mod memory;
         mod net;
         mod operations;
         mod os;
-        mod profile;
-        mod replay;
+        mod peer;
+        mod scratch;
         mod spawn;
         mod state;
         mod supervise;
         mod types;
+        mod workarounds;
 
         pub use cudarc;
         pub use nccl_sys as sys;
         pub use nccl_sys::Version;
 
-        pub use block::MemoryKind;
         pub use comm::{
-            AbortHandle, Comm, CommBuilder, CtaPolicy, GraphUsage, Group, HostCftMode, MemoryStats, Mesh,
+            AbortHandle, Comm, CommBuilder, CtaPolicy, GraphUsage, Group, HostCftMode, MemoryStats,
             NvlsHostMode, connect, connect_with, group,
         };
+        pub use create::Mesh;
         pub use ffi::cuda::device_count;
         pub use ffi::nccl::version;
         pub use fusion::Bucket;
-        pub use memory::{CommBuffer, RegisteredMemory};
+        pub use graph::{Graph, GraphBuffers, Recorder};
+        pub use memory::{CommBuffer, MemoryKind, RegisteredMemory};
         pub use operations::{
-            AllGather, AllGatherUneven, AllReduce, AllReduceAddRmsNorm, AllToAll, AllToAllUneven, Barrier,
+            AllGather, AllGatherUneven, AllReduce, AllToAll, AllToAllUneven, Barrier,
             Broadcast, Gather, Operation, RecvFrom, Reduce, ReduceScatter, ReduceScatterUneven, Scatter,
             SendRecv, SendTo,
         };
-        pub use replay::{Graph, GraphBuffers, Recorder};
+        pub use peer::AllReduceAddRmsNorm;
         pub use spawn::{spawn_processes, spawn_threads};
         pub use state::settings::Watchdog;
         pub use supervise::completion::Completion;

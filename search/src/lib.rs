@@ -9,7 +9,6 @@
 pub mod binary;
 pub mod cuda;
 mod env;
-mod faults;
 pub mod loader;
 pub mod places;
 pub mod settings;

@@ -79,8 +79,9 @@ fn a_call_makes_none(fixture: &Fixture) -> Result {
     }
     // cudarc looks up each driver function when it is first used.
     assert_eq!(counts[1..], [0; 39]);
+    let allocate = || nccl::group(|group| group.add(comm, nccl::Barrier::new()));
     assert!(
-        allocations_in(|| comm.completion().map(drop))? > 0,
+        fixture.together(comm, || allocations_in(allocate))? > 0,
         "the counter misses allocations"
     );
     Ok(())

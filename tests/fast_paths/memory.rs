@@ -81,6 +81,10 @@ pub fn assert_granted(fixture: &Fixture, asked: MemoryKind, granted: MemoryKind)
     let allowed: &[_] = match asked {
         Registered if version < Version::new(2, 19, 1) => &[Plain],
         Window if version < Version::new(2, 27, 3) => &[Plain],
+        Window if version < Version::new(2, 29, 2) && (are_hosts || fixture.size() == 1) => {
+            &[Plain, Registered]
+        }
+        Window if version < Version::new(2, 29, 2) => &[Registered],
         Window if are_hosts || fixture.size() == 1 => &[Plain, Window],
         _ => &[asked],
     };

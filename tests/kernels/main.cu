@@ -24,8 +24,8 @@ DEVICE_VARIABLE bool wipes = true;
 #define NCCL_RS_WIPES wipes
 #define NCCL_RS_STALL stall
 
-#include "../../nccl/src/ffi/kernels/local.cu"
-#include "../../nccl/src/ffi/kernels/peer.cu"
+#include "../../nccl/src/peer/kernels/local.cu"
+#include "../../nccl/src/peer/kernels/peer.cu"
 #include "data.cuh"
 
 constexpr float EPS = 0.01f;

@@ -34,7 +34,7 @@ pub fn register(suite: &mut Suite) {
         "failures_quote_the_warning",
         failures_quote_the_warning,
     );
-    add("file", "a_data_fault_is_logged", a_data_fault_is_logged);
+    add("file", "workarounds_are_logged", workarounds_are_logged);
 }
 
 /// Starts a rank for each program and its variables.
@@ -134,17 +134,14 @@ fn failures_quote_the_warning(endpoint: &Endpoint) -> Result {
     Ok(())
 }
 
-fn a_data_fault_is_logged(endpoint: &Endpoint) -> Result {
-    for (version, warnings) in [("2.15.1", 1), ("2.15.5", 0), ("2.30.4", 1), ("2.30.7", 0)] {
+fn workarounds_are_logged(endpoint: &Endpoint) -> Result {
+    for (version, communicators) in [("2.18.1", 0), ("2.28.9", 3), ("2.29.7", 0)] {
         let variables = format!("NCCL_EMULATOR_VERSION={version}");
         let output = start(endpoint, [("three_communicators", &variables)])?
             .remove(0)
             .success()?;
-        assert_eq!(
-            output.matches("can give wrong data").count(),
-            warnings,
-            "{output}"
-        );
+        let lines = output.matches("ScalingOnOneRank").count();
+        assert_eq!(lines, communicators, "{output}");
     }
     Ok(())
 }

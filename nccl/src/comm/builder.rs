@@ -94,8 +94,4 @@ impl CommBuilder {
     pub fn effective_timeout(&self) -> Result<Option<Duration>> {
         Ok(self.choices.resolve()?.timeout)
     }
-
-    pub(crate) fn most_blocks(&self) -> usize {
-        self.config.most_blocks()
-    }
 }

@@ -1,6 +1,5 @@
 //! [`Comm`]: a handle to one rank.
 
-use std::any::Any;
 use std::collections::HashMap;
 use std::fmt;
 use std::panic::Location;
@@ -11,8 +10,8 @@ use std::time::Duration;
 use cudarc::driver::CudaStream;
 
 use super::builder::CommBuilder;
-use crate::enqueue::entry::Entry;
-use crate::host::checking::{self, submit};
+use crate::enqueue::launch::enqueue;
+use crate::feature::entry::Entry;
 use crate::host::exchange::Exchange;
 use crate::operations::Operation;
 use crate::operations::call::AnyCall;
@@ -59,8 +58,7 @@ pub(super) struct Owner {
     /// `None` once it has been closed.
     state: Option<Arc<CommState>>,
     builder: CommBuilder,
-    /// What higher layers keep for each communicator, one value of each type.
-    extensions: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    counts: Mutex<HashMap<u128, usize>>,
 }
 
 impl Drop for Owner {
@@ -68,14 +66,14 @@ impl Drop for Owner {
         let Some(state) = &self.state else { return };
         if !state.process.is_current() {
             // The parent's NCCL has the same sockets and files.
-            return std::mem::forget((self.state.take(), std::mem::take(&mut self.extensions)));
+            return std::mem::forget(self.state.take());
         }
         if let Some(scope) = std::mem::take(&mut self.builder.membership.scope).upgrade() {
             let state = Arc::clone(state);
             let owner = Self {
                 state: self.state.take(),
                 builder: std::mem::take(&mut self.builder),
-                extensions: std::mem::take(&mut self.extensions),
+                counts: Mutex::default(),
             };
             return scope.keep(&state, Box::new(owner));
         }
@@ -95,7 +93,7 @@ impl Comm {
         CommBuilder::default()
     }
 
-    pub(super) fn from_state(
+    pub(crate) fn from_state(
         state: Arc<CommState>,
         stream: Arc<CudaStream>,
         builder: CommBuilder,
@@ -116,7 +114,7 @@ impl Comm {
             owner: Arc::new(Owner {
                 state: Some(state),
                 builder,
-                extensions: Mutex::default(),
+                counts: Mutex::default(),
             }),
         }
     }
@@ -249,13 +247,13 @@ impl Comm {
     #[inline]
     #[track_caller]
     pub(crate) fn submit(&self, call: &mut AnyCall<'_>) -> Result<()> {
-        submit(&mut [Entry::of(&self.target, call, Location::caller())])
+        enqueue(&mut [Entry::of(&self.target, call, Location::caller())])
     }
 
     /// Opens a call that takes several steps.
     #[track_caller]
     pub(crate) fn begin(&self, signature: Signature) -> Result<Exchange<'_>> {
-        checking::begin(&self.target, &signature, Location::caller())
+        Exchange::begin(&self.target, &signature, Location::caller())
     }
 
     /// Waits for all of the communicator's calls so far, and all else on this handle's stream.
@@ -342,23 +340,9 @@ impl Comm {
         }
     }
 
-    /// The communicator's one value of type `T`, which lasts until it has ended.
-    pub(crate) fn extension<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
-        let mut all = lock(&self.owner.extensions);
-        let known = all.iter().find(|value| value.is::<T>()).cloned();
-        known
-            .and_then(|value| value.downcast().ok())
-            .unwrap_or_else(|| {
-                let value = Arc::<T>::default();
-                all.push(value.clone());
-                value
-            })
-    }
-
     /// How often this has been asked of `event`, from 1. Ranks that make the same calls count alike.
     pub(crate) fn count(&self, event: Digest) -> usize {
-        let counts = self.extension::<Mutex<HashMap<u128, usize>>>();
-        let mut counts = lock(&counts);
+        let mut counts = lock(&self.owner.counts);
         let count = counts.entry(event.value()).and_modify(|count| *count += 1);
         *count.or_insert(1)
     }

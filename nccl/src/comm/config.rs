@@ -9,6 +9,7 @@ use nccl_sys::{NCCL_CONFIG_INITIALIZER, Version, ncclConfig_t};
 
 use crate::ffi::nccl::Caller;
 use crate::types::error::Result;
+use crate::workarounds::variables::Variables;
 
 /// How NCCL trades speed against the share of the GPU that it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -103,34 +104,32 @@ const MOST_CTAS: c_int = 64;
 impl Config {
     /// Whether NCCL may let a split or shrunk child share resources. Its `variable` outranks the
     /// option, and to assume sharing where there is none is harmless.
-    pub(crate) fn may_share(&self, option: &str, variable: &str) -> bool {
-        let value = std::env::var(variable).unwrap_or_default();
-        self.is_on(option) || !matches!(value.trim(), "" | "0")
+    pub(crate) fn may_share(&self, option: &str, variable: &str, variables: &Variables) -> bool {
+        self.is_on(option) || variables.differs_from(variable, "0")
     }
 
     /// Whether the option or NCCL's variable may ask for copy engines.
-    pub(super) fn may_ask_for_copy_engines(&self) -> bool {
-        let policy = std::env::var("NCCL_CTA_POLICY")
-            .unwrap_or_default()
-            .to_uppercase();
+    pub(crate) fn may_ask_for_copy_engines(&self, variables: &Variables) -> bool {
         self.value("cta_policy") == Some(nccl_sys::NCCL_CTA_POLICY_ZERO.into())
-            || !matches!(policy.trim(), "" | "0" | "1" | "DEFAULT" | "EFFICIENCY")
+            || !matches!(
+                variables.get("NCCL_CTA_POLICY"),
+                "" | "0" | "1" | "DEFAULT" | "EFFICIENCY"
+            )
     }
 
     /// Whether an option or variable may stop NCCL from ordering replays with other launches.
-    pub(super) fn may_leave_replays_unordered(&self) -> bool {
+    pub(crate) fn may_leave_replays_unordered(&self, variables: &Variables) -> bool {
         const MIXED: i64 = 2;
-        let is_off = |name| std::env::var(name).is_ok_and(|value| value.trim() != "1");
         self.value("graph_usage_mode")
             .is_some_and(|mode| mode != MIXED)
             || self.value("graph_stream_ordering") == Some(0)
-            || is_off("NCCL_GRAPH_MIXING_SUPPORT")
-            || is_off("NCCL_GRAPH_STREAM_ORDERING")
+            || variables.differs_from("NCCL_GRAPH_MIXING_SUPPORT", "1")
+            || variables.differs_from("NCCL_GRAPH_STREAM_ORDERING", "1")
     }
 
     /// The most thread blocks that NCCL's kernels may have. Its variables outrank the option.
-    pub(super) fn most_blocks(&self) -> usize {
-        let variable = |name| std::env::var(name).ok()?.trim().parse::<usize>().ok();
+    pub(crate) fn most_blocks(&self, variables: &Variables) -> usize {
+        let variable = |name| variables.get(name).parse::<usize>().ok();
         let option = || usize::try_from(self.value("max_ctas")?).ok();
         let limits = [
             variable("NCCL_MAX_CTAS").or_else(option),

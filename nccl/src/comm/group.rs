@@ -4,8 +4,8 @@ use std::fmt;
 use std::panic::Location;
 
 use super::communicator::Comm;
-use crate::enqueue::entry::Entry;
-use crate::host::checking::submit;
+use crate::enqueue::launch::enqueue;
+use crate::feature::entry::Entry;
 use crate::operations::Operation;
 use crate::operations::call::AnyCall;
 use crate::types::error::Result;
@@ -55,7 +55,7 @@ pub fn group<'a, R>(record: impl FnOnce(&mut Group<'a>) -> Result<R>) -> Result<
         let target = &group.comms[member.comm].target;
         Entry::of(target, &mut *member.call, member.location)
     });
-    submit(&mut Vec::from_iter(entries))?;
+    enqueue(&mut Vec::from_iter(entries))?;
     Ok(value)
 }
 

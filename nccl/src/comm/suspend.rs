@@ -8,7 +8,7 @@ use super::communicator::Comm;
 use crate::operations::signature::{Kind, Signature};
 use crate::state::health::Health;
 use crate::supervise::locking::lock_handle;
-use crate::supervise::management::{await_worker, free_deferred, manage, require_sole_use};
+use crate::supervise::management::{await_worker, manage, require_sole_use, tell_idle};
 use crate::supervise::wait::Wait;
 use crate::types::error::Result;
 
@@ -85,7 +85,7 @@ impl Comm {
                 .push(&Signature::of(Kind::Resume), location, false);
             state.handle(guard, RESUME)?.resume()?;
             await_worker(state, guard, RESUME)?;
-            free_deferred(state, guard, RESUME);
+            tell_idle(state, guard, RESUME);
             state.health.resume();
             Ok(())
         })

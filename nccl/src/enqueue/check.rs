@@ -1,14 +1,17 @@
 //! The refusals that depend on a launch's streams, or on its calls together.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use nccl_sys::Version;
 
-use super::entry::{Entry, List, StreamBatch};
-use super::staging::check_zero_copy;
+use super::storage::List;
+use crate::feature::Features;
+use crate::feature::entry::{Entry, StreamBatch};
+use crate::ffi::cuda::{self, DriverResult};
+use crate::operations::call::Staging;
 use crate::operations::signature::Kind;
-use crate::state::recording;
 use crate::state::target::StreamTarget;
 use crate::supervise::abort::abort_if_dead;
 use crate::types::error::{Error, Origin, Result};
@@ -23,7 +26,7 @@ pub(crate) fn check_target(target: &StreamTarget, operation: &'static str) -> Re
         None if is_capturing && !target.may_capture => Err(Error::Capturing {
             origin: state.origin(operation),
         }),
-        Some(recording) if !is_capturing || target.stream() != recording.stream.get() => {
+        Some(recording) if !is_capturing || target.stream() != recording.get() => {
             Err(state.origin(operation).invalid(
                 "a recorder takes calls only on its own stream, and only inside `Graph::record`. \
                  Use the communicator itself",
@@ -39,37 +42,30 @@ pub(crate) fn check_eager_target(target: &StreamTarget, operation: &'static str)
     target.refuse_capture(operation)
 }
 
-/// Checks `entries`, and lists their batches in the order in which to lock them.
+/// Checks `entries`, and lists their batches in the order in which to lock them. Tells whether
+/// features have a part in the launch.
 #[inline(always)]
-pub(crate) fn check<'e>(
+pub(super) fn check<'e>(
     entries: &[Entry<'e, '_>],
     batches: &mut impl List<StreamBatch<'e>>,
-) -> Result<()> {
-    let (mut previous, mut has_message_to_self) = (None, false);
+) -> Result<bool> {
+    let (mut previous, mut has_message_to_self, mut has_features) = (None, false, false);
     for entry in entries {
         let (target, name) = (entry.target, entry.name());
         if previous.replace(std::ptr::from_ref(target)) != Some(target) {
             let is_capturing = check_target(target, name)?;
+            has_features |= Features::have_joined(&target.state);
             if !batches.iter().any(|batch| batch.holds(target)) {
                 batches.push(StreamBatch {
                     target,
                     is_capturing,
                     is_replay: entry.signature.kind == Kind::Replay,
                     name,
-                    sequence: None,
+                    sequence: Cell::new(None),
                 });
             }
         }
-        if let Some(recording) = &target.recording {
-            for operand in &*entry.operands {
-                recording.address(entry.origin(), operand)?;
-            }
-        } else if recording::is_any_open() {
-            recording::refuse_unrecorded(entry.origin(), entry.operands)?;
-        }
-        if target.is_zero_copy {
-            check_zero_copy(entry)?;
-        }
+        has_features |= entry.plan.staging != Staging::None;
         let is_own = |end: Option<_>| end.is_some_and(|(peer, _)| peer == target.state.rank);
         has_message_to_self |= is_own(entry.signature.sends()) | is_own(entry.signature.receives());
     }
@@ -87,7 +83,16 @@ pub(crate) fn check<'e>(
             refuse_mixtures(batches)?;
         }
     }
-    Ok(())
+    Ok(has_features)
+}
+
+/// Makes `target`'s context current. That of a lone batch still is, from its check.
+#[inline(always)]
+pub(super) fn bind(batches: &[StreamBatch<'_>], target: &StreamTarget) -> DriverResult<()> {
+    match batches {
+        [_] => Ok(()),
+        _ => cuda::bind(&target.state.context),
+    }
 }
 
 fn refuse_mixtures(batches: &[StreamBatch<'_>]) -> Result<()> {

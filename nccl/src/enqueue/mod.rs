@@ -1,11 +1,11 @@
-//! The only code that launches.
+//! The only code that launches. `launch` has the stages, and each has a file.
 
+mod acquire;
 mod buffers;
 pub(crate) mod check;
-pub(crate) mod entry;
-mod inbox_order;
-mod kept_graph;
+mod failure;
+mod issue;
 pub(crate) mod launch;
-mod profiling;
-mod replays;
-mod staging;
+mod mark;
+mod order;
+mod storage;

@@ -8,6 +8,7 @@ use nccl_sys::{
 };
 
 use super::nccl::{Caller, Status, call};
+use crate::os::backoff::Backoff;
 use crate::os::exit;
 use crate::types::error::Result;
 use crate::types::unique_id::UniqueId;
@@ -52,6 +53,17 @@ impl CommRef<'_> {
         // SAFETY: no other thread uses the handle, which asking changes.
         unsafe { call!(self.caller, ncclCommGetAsyncError(self.raw, &mut code)) }?;
         self.caller.status("the work in the background", code)
+    }
+
+    /// Waits until NCCL's worker has finished the latest call, which it may not have even after
+    /// reporting success. An error of `keep_waiting` ends the wait, but only an abort ends the worker.
+    pub(crate) fn await_worker(self, mut keep_waiting: impl FnMut() -> Result<()>) -> Result<()> {
+        let backoff = Backoff::spinning();
+        while self.async_status()? == Status::InProgress {
+            keep_waiting()?;
+            backoff.pause();
+        }
+        Ok(())
     }
 
     pub(crate) fn revoke(self) -> Result<Status> {

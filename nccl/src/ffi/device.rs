@@ -3,7 +3,7 @@
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute};
 
-use super::cuda::DriverResult;
+use super::cuda::{DriverResult, driver_function};
 
 /// As 12050 for CUDA 12.5.
 pub(crate) fn driver_version() -> DriverResult<i32> {
@@ -14,7 +14,7 @@ pub(crate) fn driver_version() -> DriverResult<i32> {
 }
 
 /// The GPU of the current context.
-pub(super) fn current() -> DriverResult<CUdevice> {
+pub(crate) fn current() -> DriverResult<CUdevice> {
     let mut device = 0;
     // SAFETY: `device` is a number to write to.
     unsafe { sys::cuCtxGetDevice(&mut device) }.result()?;
@@ -29,6 +29,35 @@ pub(crate) fn major_capability(device: CUdevice) -> DriverResult<i32> {
 pub(crate) fn multiprocessors(device: CUdevice) -> DriverResult<usize> {
     let name = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
     attribute(device, name).map(|count| count as usize)
+}
+
+/// Its domain, bus and device.
+pub(crate) fn pci_address(device: CUdevice) -> DriverResult<[i32; 3]> {
+    Ok([
+        attribute(
+            device,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+        )?,
+        attribute(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+        attribute(
+            device,
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
+        )?,
+    ])
+}
+
+/// Whether it is on a switch that NVLS can use. Older drivers and cudarc's older bindings lack the
+/// attribute.
+pub(crate) fn has_multicast(device: CUdevice) -> bool {
+    const MULTICAST_SUPPORTED: i32 = 132;
+    type Get = unsafe extern "C" fn(*mut i32, i32, CUdevice) -> u32;
+    let mut value = 0;
+    // SAFETY: that is the function's type, and `value` is a number to write to.
+    let status = unsafe {
+        driver_function::<Get>("cuDeviceGetAttribute")
+            .map(|get| get(&mut value, MULTICAST_SUPPORTED, device))
+    };
+    status == Some(0) && value != 0
 }
 
 pub(crate) fn total_memory(device: CUdevice) -> DriverResult<usize> {
@@ -56,7 +85,7 @@ impl Access {
     }
 }
 
-pub(super) fn has_pools(device: CUdevice) -> DriverResult<bool> {
+pub(crate) fn has_pools(device: CUdevice) -> DriverResult<bool> {
     let name = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
     Ok(attribute(device, name)? != 0)
 }

@@ -10,7 +10,7 @@ use super::cuda::{DriverResult, StreamRef, driver_function};
 use super::device;
 
 /// In PTX that has this instruction, every kernel starts with it.
-pub(super) const AWAIT_LAST_KERNEL: &str = "griddepcontrol.wait;";
+pub(crate) const AWAIT_LAST_KERNEL: &str = "griddepcontrol.wait;";
 
 /// The first CUDA that can capture such a launch.
 const DRIVER: i32 = 12030;
@@ -71,7 +71,7 @@ impl EarlyLaunch {
 }
 
 /// `ptx` as Ampere and its first drivers take it. `scripts/compile-kernels` checks that they do.
-pub(super) fn without_wait(ptx: &str) -> String {
+pub(crate) fn without_wait(ptx: &str) -> String {
     let header = |version, target| format!(".version {version}\n.target sm_{target}\n");
     (ptx.replace(AWAIT_LAST_KERNEL, "")).replace(&header("7.8", 90), &header("7.0", 80))
 }
@@ -81,31 +81,6 @@ mod tests {
     use cudarc::driver::sys;
 
     use super::*;
-
-    const PTX: &str = include_str!("kernels/peer.ptx");
-
-    #[test]
-    fn no_kernel_touches_memory_before_its_wait() {
-        let kernels = Vec::from_iter(PTX.split(".entry ").skip(1));
-        assert_eq!(kernels.len(), 4);
-        for kernel in kernels {
-            let (before, after) = kernel.split_once(AWAIT_LAST_KERNEL).unwrap();
-            for line in before.lines().map(str::trim) {
-                let is_access = line.starts_with("ld.") || line.starts_with("st.");
-                assert!(!is_access || line.starts_with("ld.param"), "{line}");
-                assert!(!line.contains("bra"), "{line}");
-            }
-            // The assembler may move these ahead of the wait.
-            assert!(!after.contains("ld.global.nc"));
-        }
-    }
-
-    #[test]
-    fn older_gpus_get_ptx_of_their_own_time() {
-        let older = without_wait(PTX);
-        assert!(older.contains(".version 7.0\n.target sm_80\n"));
-        assert!(!older.contains("griddepcontrol"));
-    }
 
     #[test]
     fn the_structs_are_the_drivers() {

@@ -3,15 +3,16 @@
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::cuda::{DriverResult, beside_captures};
+use super::cuda::{DriverResult, Span, beside_captures};
 use super::device::{self, Access};
+use super::memory::allocation_of;
 
 /// Allocations of one size, side by side. They last as long as this does, whoever else frees them.
 /// The context in which it was made is current when it is dropped.
 pub(crate) struct Mapping {
-    pub(super) address: u64,
-    pub(super) part_bytes: usize,
-    pub(super) parts: usize,
+    pub(crate) address: u64,
+    pub(crate) part_bytes: usize,
+    pub(crate) parts: usize,
     mapped: usize,
 }
 
@@ -40,10 +41,8 @@ impl Mapping {
     }
 
     fn add(&mut self, start: u64) -> DriverResult<()> {
-        let (mut base, mut bytes, mut handle) = (0, 0, 0);
-        // SAFETY: the driver only looks the address up, and writes two numbers.
-        unsafe { sys::cuMemGetAddressRange_v2(&mut base, &mut bytes, start) }.result()?;
-        if (base, bytes) != (start, self.part_bytes) {
+        let (Span { address, bytes }, mut handle) = (allocation_of(start)?, 0);
+        if (address, bytes) != (start, self.part_bytes) {
             return Err(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED));
         }
         // SAFETY: the part is reserved and not yet mapped. A mapping keeps its allocation alive, so
@@ -61,8 +60,8 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this value owns the range. Kernels know it only through `PeerKernels`, which drops
-        // it once they have ended.
+        // SAFETY: this value owns the range. Whoever gave kernels its addresses drops it only
+        // once they have ended.
         let _ = beside_captures(|| unsafe {
             for index in 0..self.mapped {
                 sys::cuMemUnmap(self.part(index), self.part_bytes).result()?;

@@ -1,4 +1,4 @@
-//! Memory that this crate keeps for itself.
+//! Allocating, filling and copying memory.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU64;
 use cudarc::driver::{CudaContext, result, sys};
 
 use super::cuda::{DriverResult, Span, StreamRef, beside_captures};
-use super::stream_memory;
 
 /// An allocation that is never freed.
 pub(crate) struct DeviceBytes {
@@ -80,32 +79,6 @@ pub(crate) unsafe fn zero(span: Span, stream: StreamRef<'_>) -> DriverResult<()>
     unsafe { result::memset_d8_async(span.address, 0, span.bytes, stream.raw()) }
 }
 
-/// Device memory that lives in the order of one stream. That stream's context is current when it is
-/// made and when it is dropped.
-#[derive(Debug)]
-pub(crate) struct Temporary<'a> {
-    address: u64,
-    stream: StreamRef<'a>,
-}
-
-impl<'a> Temporary<'a> {
-    pub(crate) fn new(bytes: usize, stream: StreamRef<'a>) -> DriverResult<Self> {
-        let address = stream_memory::allocate(bytes, stream)?;
-        Ok(Self { address, stream })
-    }
-
-    pub(crate) fn address(&self) -> u64 {
-        self.address
-    }
-}
-
-impl Drop for Temporary<'_> {
-    fn drop(&mut self) {
-        // SAFETY: this value owns the allocation, which only this stream's earlier work uses.
-        let _ = unsafe { stream_memory::free(self.address, self.stream) };
-    }
-}
-
 /// # Safety
 /// When `stream` reaches this point, it may write `to` and read as much at `from`.
 pub(crate) unsafe fn copy(to: Span, from: u64, stream: StreamRef<'_>) -> DriverResult<()> {
@@ -131,6 +104,32 @@ pub(crate) unsafe fn write_u64(
             // SAFETY: the caller vouches for both halves.
             unsafe { sys::cuMemsetD32Async(address + offset, half, 1, stream.raw()) }.result()
         })
+}
+
+/// The allocation, or the one segment of it, that holds `address`.
+pub(crate) fn allocation_of(address: u64) -> DriverResult<Span> {
+    let mut span = Span::default();
+    // SAFETY: the driver only looks the address up, and writes two numbers.
+    unsafe { sys::cuMemGetAddressRange_v2(&mut span.address, &mut span.bytes, address) }
+        .result()?;
+    Ok(span)
+}
+
+/// Whether the memory at `address` is from `cuMemCreate` or `cuMemAlloc`, which the driver can map
+/// into another process. A pool's is neither.
+pub(crate) fn can_be_shared(address: u64) -> bool {
+    let (mut handle, mut has_ipc) = (0, 0_i32);
+    let name = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+    // SAFETY: the driver only looks the address up, and writes one number. The handle is given back.
+    let ask = || unsafe {
+        match sys::cuMemRetainAllocationHandle(&mut handle, address as _).result() {
+            Ok(()) => sys::cuMemRelease(handle).result().map(|()| true),
+            Err(_) => sys::cuPointerGetAttribute((&raw mut has_ipc).cast(), name, address)
+                .result()
+                .map(|()| has_ipc != 0),
+        }
+    };
+    beside_captures(ask) == Ok(true)
 }
 
 /// Words of host memory to which any GPU can copy without a wait. They are never freed, since that

@@ -1,4 +1,4 @@
-//! Loading this crate's kernels, and launching them.
+//! Loading kernels, and launching them.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
@@ -12,7 +12,7 @@ use super::early_launch::{AWAIT_LAST_KERNEL, EarlyLaunch, without_wait};
 use crate::os::mutex::lock;
 
 #[derive(Clone, Copy)]
-pub(super) struct Kernel {
+pub(crate) struct Kernel {
     /// A `CUfunction`, as a number that can cross threads. It is never unloaded.
     function: usize,
     /// Only if the kernel itself waits for the one before it.
@@ -24,7 +24,7 @@ impl Kernel {
     /// `parameters` point to the kernel's own, and the stream may use the memory that they name. The
     /// kernel's context is current.
     #[inline]
-    pub(super) unsafe fn launch(
+    pub(crate) unsafe fn launch(
         self,
         (columns, rows): (usize, usize),
         threads: usize,
@@ -47,12 +47,12 @@ impl Kernel {
 }
 
 /// A kernel's parameter.
-pub(super) fn parameter<T>(value: &T) -> *mut c_void {
+pub(crate) fn parameter<T>(value: &T) -> *mut c_void {
     std::ptr::from_ref(value).cast_mut().cast()
 }
 
 /// Embedded PTX, and the names of its kernels.
-pub(super) struct Module<const N: usize> {
+pub(crate) struct Module<const N: usize> {
     ptx: &'static str,
     names: [&'static CStr; N],
     /// For each GPU. The kernels last only as long as its context does.
@@ -63,14 +63,14 @@ type Loaded<const N: usize> = OnceCell<([Kernel; N], Arc<CudaContext>)>;
 
 impl<const N: usize> Module<N> {
     /// `ptx` ends with a NUL.
-    pub(super) const fn new(ptx: &'static str, names: [&'static CStr; N]) -> Self {
+    pub(crate) const fn new(ptx: &'static str, names: [&'static CStr; N]) -> Self {
         assert!(CStr::from_bytes_with_nul(ptx.as_bytes()).is_ok());
         let loaded = Mutex::new(BTreeMap::new());
         Self { ptx, names, loaded }
     }
 
     /// Once for each GPU and for good, since loading and unloading wait for the whole device.
-    pub(super) fn load(&self, context: &Arc<CudaContext>) -> DriverResult<[Kernel; N]> {
+    pub(crate) fn load(&self, context: &Arc<CudaContext>) -> DriverResult<[Kernel; N]> {
         // The list is not locked during a load, which may be waiting for a rank on another GPU.
         let loaded = Arc::clone(lock(&self.loaded).entry(context.ordinal()).or_default());
         let load = || {

@@ -121,14 +121,11 @@ impl Caller {
     }
 }
 
-/// Once in a process, when it first makes a communicator: a logger may be set after NCCL is loaded.
-pub(crate) fn log_data_faults(version: Version) {
-    static LOGGED: std::sync::Once = std::sync::Once::new();
-    LOGGED.call_once(|| {
-        for (when, fixed) in version.data_faults() {
-            log::warn!("NCCL {version} can give wrong data {when}. Use NCCL {fixed} or later");
-        }
-    });
+/// NCCL reads them once, in the first init of a process, just after it has loaded this library.
+pub(crate) fn may_have_read_infiniband_variables() -> bool {
+    let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+    // SAFETY: with that flag nothing is loaded, so no initialiser runs.
+    unsafe { libloading::os::unix::Library::open(Some("libibverbs.so.1"), flags) }.is_ok()
 }
 
 /// Converts a rank or size that was checked against a communicator's size, which fits an `int`.

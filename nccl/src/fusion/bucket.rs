@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use cudarc::driver::{CudaView, CudaViewMut};
 
-use crate::block::MemoryKind;
+use super::packer::ALIGNMENT;
 use crate::comm::Comm;
-use crate::ffi::packer::ALIGNMENT;
-use crate::memory::CommBuffer;
+use crate::memory::{CommBuffer, MemoryKind};
 use crate::operations::signature::Kind;
 use crate::types::buffer::{Buffer, BufferMut, Operand, Readable, Writable};
 use crate::types::element::Element;

@@ -2,7 +2,7 @@
 
 use crate::ffi::cuda::Span;
 use crate::ffi::nccl::Status;
-use crate::operations::call::Enqueue;
+use crate::operations::call::{Enqueue, Plan};
 use crate::operations::launch_args::LaunchArgs;
 use crate::operations::signature::{Kind, Peers, Signature};
 use crate::operations::validator::Validator;
@@ -42,9 +42,13 @@ impl Collective {
         }
     }
 
-    /// Whether one buffer takes several NCCL calls.
-    pub(super) fn is_compound(self) -> bool {
-        matches!(self, Self::AllReduce(op) if op.is_compound())
+    /// For a call on so many `buffers`.
+    pub(super) fn plan(self, buffers: usize) -> Plan {
+        let is_compound = buffers > 1 || matches!(self, Self::AllReduce(op) if op.is_compound());
+        Plan {
+            is_compound,
+            ..Plan::SIMPLE
+        }
     }
 
     pub(super) fn reads_on(self, rank: usize) -> bool {

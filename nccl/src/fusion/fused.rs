@@ -6,8 +6,8 @@ use super::collective::Collective;
 use super::{plan, rounds};
 use crate::comm::{Comm, group};
 use crate::enqueue::check::check_target;
-use crate::enqueue::entry::Entry;
-use crate::host::checking::submit;
+use crate::enqueue::launch::enqueue;
+use crate::feature::entry::Entry;
 use crate::operations::AllReduce;
 use crate::operations::signature::{Kind, Signature};
 use crate::types::buffer::{IntoOutput, Operand, OperandList, Target};
@@ -74,7 +74,7 @@ impl Comm {
         let signature = collective.signature(validator, total, data_type)?;
 
         if let Collective::AllReduce(Operator::Plain(op)) = collective
-            && target.state.kernels.paths().is_reproducible
+            && target.state.is_reproducible
             && target.state.kernels.paths().covers(data_type, op)
         {
             // Our kernels add one buffer at a time.
@@ -93,10 +93,10 @@ impl Comm {
                 ..signature
             }));
             let entry = |(operand, signature)| Entry {
-                is_compound: collective.is_compound(),
+                plan: collective.plan(1),
                 ..Entry::new(target, signature, operand, &collective, location)
             };
-            return submit(&mut Vec::from_iter(
+            return enqueue(&mut Vec::from_iter(
                 operands.chunks_mut(1).zip(&signatures).map(entry),
             ));
         }
@@ -104,8 +104,8 @@ impl Comm {
         if small >= plan::FEWEST_PACKED && !is_capturing {
             return rounds::run(self, collective, &signature, operands, location);
         }
-        submit(&mut [Entry {
-            is_compound: collective.is_compound() || operands.len() > 1,
+        enqueue(&mut [Entry {
+            plan: collective.plan(operands.len()),
             ..Entry::new(target, &signature, operands, &collective, location)
         }])
     }

@@ -4,7 +4,9 @@
 mod bucket;
 mod collective;
 mod fused;
+mod packer;
 mod plan;
 mod rounds;
 
 pub use bucket::Bucket;
+pub(crate) use rounds::Fusion;

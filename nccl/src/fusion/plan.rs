@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::ffi::packer::{ALIGNMENT, SCRATCH_BYTES};
+use super::packer::{ALIGNMENT, SCRATCH_BYTES};
 
 /// Above this, copying a buffer twice takes longer than NCCL takes over one more call in a group.
 const LARGEST_PACKED: usize = 64 << 10;

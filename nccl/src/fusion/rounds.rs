@@ -7,21 +7,32 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::CudaContext;
 
 use super::collective::Collective;
+use super::packer::{Direction, Packer};
 use super::plan;
 use crate::comm::Comm;
-use crate::enqueue::entry::Entry;
 use crate::enqueue::launch::enqueue;
+use crate::feature::entry::Entry;
+use crate::feature::{Feature, Features};
 use crate::ffi::cuda::{self, DriverResult, Event, PrivateStream, Span, StreamRef};
 use crate::ffi::nccl::Status;
-use crate::ffi::packer::{Direction, Packer};
 use crate::operations::call::Enqueue;
 use crate::operations::launch_args::LaunchArgs;
 use crate::operations::signature::Signature;
 use crate::os::mutex::try_lock;
+use crate::state::comm_state::CommState;
 use crate::supervise::abort::abort;
 use crate::supervise::locking::with_deadline;
 use crate::types::buffer::Operand;
 use crate::types::error::Result;
+
+#[derive(Default)]
+pub(crate) struct Fusion(Mutex<Option<Scratch>>);
+
+impl Feature for Fusion {
+    unsafe fn release(&self, _: &CommState) {
+        drop(try_lock(&self.0).and_then(|mut slot| slot.take()));
+    }
+}
 
 /// The memory that a communicator's fused calls pack into, which streams take in turn.
 struct Scratch {
@@ -56,8 +67,8 @@ pub(super) fn run(
     );
     let failed = |error| state.origin(name).cuda(error);
     // The lock also keeps the rounds of another thread's call from coming between these.
-    let slot = comm.extension::<Mutex<Option<Scratch>>>();
-    let mut slot = with_deadline(state, name, || try_lock(&slot))?;
+    let Fusion(slot) = Features::get(state);
+    let mut slot = with_deadline(state, name, || try_lock(slot))?;
     let scratch = match &mut *slot {
         Some(scratch) => scratch,
         empty => empty.insert(Scratch {
@@ -91,7 +102,7 @@ pub(super) fn run(
             bytes: plan.bytes,
         };
         let launched = enqueue(&mut [Entry {
-            is_compound: collective.is_compound() || end - start > packed.len(),
+            plan: collective.plan(1 + end - start - packed.len()),
             ..Entry::new(
                 &comm.target,
                 signature,

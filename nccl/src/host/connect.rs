@@ -7,9 +7,9 @@ use std::panic::Location;
 use super::trial::Trial;
 use crate::enqueue::check::check_eager_target;
 use crate::ffi::device;
-use crate::ffi::memory::Temporary;
 use crate::operations::signature::Kind;
 use crate::operations::{AllGather, AllReduce, AllToAllUneven, Broadcast, Reduce, ReduceScatter};
+use crate::scratch::stream_memory::Temporary;
 use crate::state::target::StreamTarget;
 use crate::supervise::management::on_helper;
 use crate::types::element::DataType;
@@ -49,11 +49,9 @@ pub(crate) fn connect(
 /// Whether `NCCL_ALGO` surely leaves the ring, without which NCCL refuses other collectives than
 /// all-reduce. A first list with no collective's name before it is for all of them, and `^` inverts it.
 /// Without such a list, NCCL 2.32 gives the collectives that are not named no algorithm.
-fn has_ring() -> bool {
-    let lists = std::env::var("NCCL_ALGO").unwrap_or_default();
-    let lists = lists.to_lowercase();
+fn has_ring(lists: &str) -> bool {
     let for_all = lists.split(';').next().filter(|list| !list.contains(':'));
-    for_all.is_some_and(|list| list.is_empty() || list.contains("ring") != list.starts_with('^'))
+    for_all.is_some_and(|list| list.is_empty() || list.contains("RING") != list.starts_with('^'))
 }
 
 fn make_calls(mut trial: Trial<'_>, peers: Vec<usize>) -> Result<()> {
@@ -76,12 +74,12 @@ fn make_calls(mut trial: Trial<'_>, peers: Vec<usize>) -> Result<()> {
     // Only an all-reduce runs on any algorithm.
     let own = [
         own_bytes,
-        usize::from(has_ring()),
+        usize::from(has_ring(trial.state().params.variables.get("NCCL_ALGO"))),
         usize::from(peers.is_empty()),
     ];
     let [bytes, has_ring, has_no_lists] = trial.least(own)?;
     let lists = (has_no_lists == 0)
-        .then(|| trial.all_gather(&peers))
+        .then(|| trial.exchange.gather(&peers))
         .transpose()?;
     // Connecting beside a running kernel could wait for it, so each call is awaited.
     let awaited = |launched: Result<()>| launched.and_then(|()| trial.synchronize());

@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use std::panic::Location;
 use std::sync::MutexGuard;
 
-use crate::enqueue::entry::Entry;
 use crate::enqueue::launch::enqueue;
+use crate::feature::entry::Entry;
 use crate::ffi::cuda::{DriverResult, StreamRef};
 use crate::ffi::memory::DeviceBytes;
 use crate::operations::call::AnyCall;
@@ -74,7 +74,7 @@ struct Round<'r, 't> {
 
 impl<'t> Exchange<'t> {
     /// The caller puts the call in the history next, and sets `sequence`.
-    pub(super) fn lock(
+    pub(crate) fn lock(
         target: &'t StreamTarget,
         kind: Kind,
         location: &'static Location<'static>,

@@ -1,7 +1,6 @@
-//! Collectives on host values, and what is built on them: checking mode and connecting.
+//! Collectives on host values, and what is built on them: agreeing and connecting.
 
-pub(crate) mod checking;
+pub(crate) mod agree;
 pub(crate) mod connect;
 pub(crate) mod exchange;
-mod mismatch;
 pub(crate) mod trial;

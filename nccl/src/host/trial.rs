@@ -4,26 +4,22 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use cudarc::driver::DriverError;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use crate::enqueue::entry::Entry;
+use super::exchange::{Exchange, move_to_private_stream};
 use crate::enqueue::launch::enqueue;
+use crate::feature::entry::Entry;
 use crate::ffi::cuda::StreamRef;
-use crate::host::checking;
-use crate::host::exchange::{Exchange, move_to_private_stream};
 use crate::operations::Operation;
 use crate::operations::signature::{Kind, Signature};
 use crate::state::comm_state::CommState;
 use crate::state::target::StreamTarget;
 use crate::supervise::wait::synchronize;
 use crate::types::error::{Error, Origin, Result};
-use crate::types::rank_names::named;
 use crate::types::reduction::ReduceOp;
 
 /// All of its calls count as one in the history. They are made on a helper thread.
 pub(crate) struct Trial<'t> {
-    exchange: Exchange<'t>,
+    pub exchange: Exchange<'t>,
 }
 
 impl<'t> Trial<'t> {
@@ -34,7 +30,7 @@ impl<'t> Trial<'t> {
         location: &'static Location<'static>,
     ) -> Result<Self> {
         move_to_private_stream(target, kind.name())?;
-        checking::begin(target, &Signature::of(kind), location).map(|exchange| Self { exchange })
+        Exchange::begin(target, &Signature::of(kind), location).map(|exchange| Self { exchange })
     }
 
     pub(crate) fn target(&self) -> &'t StreamTarget {
@@ -76,37 +72,5 @@ impl<'t> Trial<'t> {
         let mut values = own.map(|value| value as u64);
         self.exchange.all_reduce(&mut values, ReduceOp::Min)?;
         Ok(values.map(|value| value as usize))
-    }
-
-    /// Every rank's `own`, in rank order.
-    pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(
-        &mut self,
-        own: &T,
-    ) -> Result<Vec<T>> {
-        let own = serde_json::to_vec(own).expect("a report is plain data");
-        let (all, origin) = (self.exchange.all_gather(&own)?, self.origin());
-        let parse = |(rank, bytes): (usize, &Vec<u8>)| {
-            serde_json::from_slice(bytes).map_err(|_| {
-                let name = origin.operation;
-                origin.invalid(format!(
-                    "rank {rank} made another call. Use `{name}` on all ranks or on none"
-                ))
-            })
-        };
-        all.iter().enumerate().map(parse).collect()
-    }
-
-    /// Gives all ranks the first problem that any of them has.
-    pub(crate) fn agree(&mut self, problem: Option<String>) -> Result<Result<(), String>> {
-        let all = self.all_gather(&problem)?;
-        let Some(first) = all.iter().flatten().next() else {
-            return Ok(Ok(()));
-        };
-        let ranks =
-            Vec::from_iter((0..all.len()).filter(|&rank| all[rank].as_ref() == Some(first)));
-        Ok(Err(match ranks.len() == all.len() {
-            true => first.clone(),
-            false => format!("on {}, {first}", named(&ranks)),
-        }))
     }
 }

@@ -39,5 +39,4 @@ pub use self::rendezvous::pmi::PmiRendezvous;
 pub use self::rendezvous::pmix::PmixRendezvous;
 pub use self::rendezvous::tcp::TcpRendezvous;
 pub use self::rendezvous::torch::TorchRendezvous;
-pub(crate) use crate::net::os;
 pub use crate::types::launch_error::{LaunchError, MissingRanks};

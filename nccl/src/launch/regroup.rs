@@ -4,14 +4,13 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nccl_sys::Version;
-
 use super::rendezvous::attendance::{Participant, Survivors};
 use super::rendezvous::file::FileRendezvous;
 use super::rendezvous::meeting::Meeting;
 use super::rendezvous::tcp::TcpRendezvous;
 use crate::comm::Comm;
 use crate::ffi::cuda::StreamRef;
+use crate::memory::Memory;
 use crate::net::folder::PrivateFolder;
 use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
@@ -20,6 +19,7 @@ use crate::types::error::{Error, Origin, Result};
 use crate::types::launch_error::LaunchError;
 use crate::types::ranks::ascending;
 use crate::types::unique_id::UniqueId;
+use crate::workarounds::Fault;
 
 /// Enough for the list of ranks of any real communicator.
 const RECORD_LIMIT: u64 = 64 << 20;
@@ -116,7 +116,9 @@ impl Comm {
     /// A call on copy engines has no kernel to cancel, and would hold up the successor's stream.
     fn wait_for_cancelled_calls(&self, origin: Origin, timeout: Option<Duration>) -> Result<()> {
         let (state, stream) = (Arc::clone(&self.target.state), Arc::clone(self.stream()));
-        if state.library.version() < Version::new(2, 28, 3) || !state.regions.has_had_windows() {
+        if !state.workarounds.has(Fault::CopyEnginesIgnoreAborts)
+            || !Memory::of(&state).regions.has_had_windows()
+        {
             return Ok(());
         }
         let (last, deadline) = (state.progress.placed(), Deadline::after(timeout));

@@ -8,8 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DriverError};
 
+use super::block::{Block, MemoryKind, Registration};
 use super::window::PendingWindow;
-use crate::block::{Block, MemoryKind, Registration};
 use crate::comm::Comm;
 use crate::enqueue::check::check_eager_target;
 use crate::ffi::cuda::prepare_free;
@@ -25,7 +25,8 @@ use crate::types::error::Result;
 ///
 /// It keeps its communicator alive, and may be dropped on any thread. Unless it is plain,
 /// dropping it waits as [`Comm::synchronize`] does. After a failure or during a panic the memory is
-/// freed with the communicator instead, and while that is suspended, when it resumes.
+/// freed with the communicator instead, and while that is suspended, when it resumes. Where NVLS meets
+/// copy engines, a window is freed by the next window's allocation.
 pub struct CommBuffer<T> {
     /// Never lent whole, since a swap would let cudarc free NCCL's memory.
     slice: ManuallyDrop<CudaSlice<T>>,
@@ -39,7 +40,7 @@ pub struct CommBuffer<T> {
 impl Comm {
     /// Allocates `len` zeroed elements of `kind`, on this handle's stream.
     ///
-    /// Where this NCCL or this communicator lacks `kind` the memory is plain, which
+    /// Where this NCCL or this communicator lacks `kind` the memory is of a lesser one, which
     /// [`CommBuffer::kind`] tells. Allocating takes milliseconds, so keep the buffer.
     ///
     /// A window is collective: all ranks ask for the same length and type, each from a thread of
@@ -128,10 +129,11 @@ impl<T> CommBuffer<T> {
         self.slice.is_empty()
     }
 
-    /// The kind that was asked for, or [`MemoryKind::Plain`] if that was not to be had.
+    /// The kind that was asked for, or a lesser one if that was not to be had.
     pub fn kind(&self) -> MemoryKind {
-        self.registration()
-            .map_or(MemoryKind::Plain, Registration::kind)
+        (self.block.as_ref()).map_or(MemoryKind::Plain, |block| {
+            block.kind(&self.comm.target.state)
+        })
     }
 
     /// The elements, to read or to slice.

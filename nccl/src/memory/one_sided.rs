@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use nccl_sys::ncclWaitSignalDesc_t;
 
+use super::block::Registration;
 use super::buffer::CommBuffer;
-use crate::block::Registration;
+use super::feature::Memory;
 use crate::comm::Comm;
 use crate::ffi::nccl::{call, int};
 use crate::operations::launch_args::LaunchArgs;
@@ -57,7 +58,7 @@ impl Comm {
                 window.len()
             )));
         }
-        if !state.regions.is_window(src.address()) {
+        if !Memory::of(state).regions.is_window(src.address()) {
             return Err(outside("src"));
         }
         let signature = validator.signature(count, T::DATA_TYPE, Peers::OneSided(peer));

@@ -4,14 +4,17 @@ use std::fmt;
 
 use cudarc::driver::sys::CUdeviceptr;
 
+use super::block::{Block, MemoryKind};
+use super::feature::Memory;
 use super::window::PendingWindow;
-use crate::block::{Block, MemoryKind, Registration};
 use crate::comm::Comm;
 use crate::enqueue::check::check_eager_target;
 use crate::ffi::cuda::Span;
+use crate::ffi::memory::allocation_of;
 use crate::operations::signature::{Kind, Peers};
 use crate::types::element::DataType;
 use crate::types::error::Result;
+use crate::workarounds::Fault;
 
 const WINDOW_ALIGNMENT: u64 = nccl_sys::NCCL_WIN_REQUIRED_ALIGNMENT as u64;
 
@@ -38,13 +41,15 @@ impl Comm {
     /// # Safety
     /// - The range is a whole allocation on the communicator's GPU. NCCL registers whole pages, so
     ///   no call may use other memory that shares a page with it.
-    /// - The peers register memory from the same kind of allocator.
+    /// - The peers register memory from the same kind of allocator, and deregister a window at the
+    ///   same point.
     /// - It stays allocated until [`RegisteredMemory::deregister`] has returned `Ok`, or else until the
     ///   communicator has ended. That holds after an error here too.
     ///
     /// # Errors
-    /// If `address` is null or misaligned, or the range overlaps registered memory: only the very
-    /// same range can be registered with a second communicator. Otherwise as [`alloc`](Self::alloc).
+    /// If `address` is null or misaligned, or the range is not one allocation and this NCCL would get
+    /// that wrong. Also if it overlaps registered memory: only the very same range
+    /// can be registered with a second communicator. Otherwise as [`alloc`](Self::alloc).
     #[doc(alias("ncclCommRegister", "ncclCommWindowRegister"))]
     #[track_caller]
     pub unsafe fn register(
@@ -68,7 +73,24 @@ impl Comm {
                 "`address` is {address:#x}, but a window needs a multiple of {WINDOW_ALIGNMENT}"
             )));
         }
-        let is_new = !state.regions.holds(Span { address, bytes });
+        if kind.is_registrable(state) {
+            let whole = allocation_of(address).map_err(|error| validator.origin().cuda(error))?;
+            if state.workarounds.has(Fault::PartOfAllocation)
+                && address - whole.address + bytes as u64 > whole.bytes as u64
+                || state.workarounds.has(Fault::WindowInsideAllocation)
+                    && is_window
+                    && address != whole.address
+            {
+                return Err(refuse(format!(
+                    "{bytes} bytes at {address:#x} are not one allocation, which NCCL {} gets wrong. \
+                     The one there has {} bytes at {:#x}: register each by itself",
+                    state.library.version(),
+                    whole.bytes,
+                    whole.address
+                )));
+            }
+        }
+        let is_new = !Memory::of(state).regions.holds(Span { address, bytes });
         // SAFETY: the caller keeps the memory allocated.
         let block = is_new.then(|| unsafe { Block::borrowed(state, address, bytes) });
         let block = block.flatten().ok_or_else(|| {
@@ -98,14 +120,15 @@ impl Comm {
 }
 
 impl RegisteredMemory {
-    /// The kind that was asked for, or [`MemoryKind::Plain`] if that was not to be had.
+    /// The kind that was asked for, or a lesser one if that was not to be had.
     pub fn kind(&self) -> MemoryKind {
-        let registration = self.block.as_ref().and_then(|block| block.registration);
-        registration.map_or(MemoryKind::Plain, Registration::kind)
+        (self.block.as_ref()).map_or(MemoryKind::Plain, |block| {
+            block.kind(&self.comm.target.state)
+        })
     }
 
     /// Waits as [`Comm::synchronize`] does, and ends the registration. `Ok` means that the memory
-    /// may be freed. All ranks deregister a window at the same point.
+    /// may be freed.
     ///
     /// # Errors
     /// If the communicator has failed, is suspended or has a call with no deadline. The memory then

@@ -1,62 +1,31 @@
 //! What the ranks settle before they register a window.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use nccl_sys::{Version, ncclResult_t, ncclWaitSignalDesc_t};
+use nccl_sys::{ncclResult_t, ncclWaitSignalDesc_t};
 
-use crate::block::{ALLOC, Block, MemoryKind};
+use super::block::{ALLOC, Block, MemoryKind};
+use super::feature::Memory;
 use crate::comm::Comm;
 use crate::ffi::cuda::{self, PrivateStream};
 use crate::ffi::device;
 use crate::ffi::nccl::{call, int};
 use crate::host::exchange::Exchange;
 use crate::operations::signature::Signature;
-use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
 use crate::supervise::management::manage;
+use crate::types::agreement::groups;
 use crate::types::error::{Error, Result};
-
-/// From this version on, a new window can take the offset of a deregistered one.
-const REUSES_OFFSETS: Version = Version::new(2, 28, 3);
-
-/// In these, a rank's first one-sided call waits for that of every other rank. Later ones set up
-/// with the first window.
-const SETS_UP_ON_FIRST_SIGNAL: std::ops::Range<Version> =
-    Version::new(2, 29, 2)..Version::new(2, 31, 0);
+use crate::workarounds::Fault;
 
 /// NCCL refuses one-sided calls on a driver before CUDA 12.5.
 const SIGNAL_DRIVER: i32 = 12_050;
 
-/// A communicator's windows, which all ranks number alike.
-#[derive(Default)]
-struct Windows {
-    made: usize,
-    /// A block holds its number for as long as it is registered.
-    registered: Vec<Weak<usize>>,
-}
-
-impl Windows {
-    /// A byte for whether this rank would set up signals, then the numbers that it has registered.
-    fn report(&mut self, state: &CommState) -> Result<Vec<u8>> {
-        let failed = |error| state.origin(ALLOC).cuda(error);
-        let sets_up_signals = self.made == 0
-            && SETS_UP_ON_FIRST_SIGNAL.contains(&state.library.version())
-            // A refusal would leave a nonblocking communicator failed.
-            && !state.params.has_worker
-            && device::driver_version().map_err(failed)? >= SIGNAL_DRIVER;
-        self.registered.retain(|number| number.strong_count() > 0);
-        let numbers = self.registered.iter().filter_map(Weak::upgrade);
-        let mut report = vec![u8::from(sets_up_signals)];
-        report.extend(numbers.flat_map(|number| number.to_le_bytes()));
-        Ok(report)
-    }
-}
-
 /// A window's allocation, from the ranks' agreement to its registration.
 pub(super) struct PendingWindow<'c> {
-    comm: &'c Comm,
     /// Also keeps other threads from deregistering a window.
-    _exchange: Exchange<'c>,
+    exchange: Exchange<'c>,
     has_one_offset: bool,
     sets_up_signals: bool,
 }
@@ -67,15 +36,40 @@ impl<'c> PendingWindow<'c> {
     pub(super) fn begin(comm: &'c Comm, signature: Signature) -> Result<Self> {
         let (state, mut exchange) = (&comm.target.state, comm.begin(signature)?);
         let (mut has_one_offset, mut sets_up_signals) = (true, false);
-        if state.library.version() >= REUSES_OFFSETS && state.size > 1 {
-            let own = lock(&comm.extension::<Mutex<Windows>>()).report(state)?;
-            let all = exchange.all_gather(&own)?;
-            has_one_offset = all.iter().all(|other| other.get(1..) == own.get(1..));
-            sets_up_signals = all.iter().all(|other| other.first() == Some(&1));
+        if state.workarounds.has(Fault::WindowOffsets) {
+            let driver =
+                device::driver_version().map_err(|error| state.origin(ALLOC).cuda(error))?;
+            let memory = Memory::of(state);
+            // A refusal would leave a nonblocking communicator failed.
+            let would_signal = state.workarounds.has(Fault::FirstSignalWaits)
+                && !memory.has_signalled.load(Ordering::Relaxed)
+                && !state.params.has_worker
+                && driver >= SIGNAL_DRIVER;
+            let all = exchange.gather(&(would_signal, memory.regions.windows()))?;
+            sets_up_signals = all.iter().all(|(would_signal, _)| *would_signal);
+            let is_held = |number: &usize| {
+                (all.iter()).any(|(_, [registered, dropped])| {
+                    registered.contains(number) && !dropped.contains(number)
+                })
+            };
+            let left = all.iter().map(|(_, [registered, _])| {
+                Vec::from_iter(registered.iter().copied().filter(is_held))
+            });
+            has_one_offset = groups(left).len() == 1;
+            let (_, [_, dropped]) = &all[state.rank];
+            let unused = Vec::from_iter(dropped.iter().copied().filter(|number| !is_held(number)));
+            if !unused.is_empty() {
+                manage(state, ALLOC, move |state, guard| {
+                    let is_unused = |window: Option<usize>| {
+                        window.is_some_and(|number| unused.contains(&number))
+                    };
+                    Memory::of(state).free_deferred(state, guard, ALLOC, is_unused);
+                    Ok(())
+                })?;
+            }
         }
         Ok(Self {
-            comm,
-            _exchange: exchange,
+            exchange,
             has_one_offset,
             sets_up_signals,
         })
@@ -83,9 +77,8 @@ impl<'c> PendingWindow<'c> {
 
     /// Registers `block`, which its owner has finished writing, unless its collectives would go wrong.
     pub(super) fn register(&self, block: &mut Block) -> Result<()> {
-        let state = &self.comm.target.state;
+        let state = &self.exchange.target.state;
         if !self.has_one_offset {
-            // Each rank would take its own first free offset, and NVLS joins equal offsets.
             log::warn!(
                 "{}: the memory is plain and not a window, because some ranks have dropped a window \
                  that others still hold. Drop windows at the same point on all ranks",
@@ -96,16 +89,11 @@ impl<'c> PendingWindow<'c> {
         if self.sets_up_signals {
             // First, so that its own allocations come before the barrier that ends a registration.
             signal_self(state)?;
+            Memory::of(state)
+                .has_signalled
+                .store(true, Ordering::Relaxed);
         }
-        block.register(state, MemoryKind::Window)?;
-        let windows = self.comm.extension::<Mutex<Windows>>();
-        let mut windows = lock(&windows);
-        windows.made += 1;
-        if block.registration.is_some() {
-            let number = block.window_number.insert(Arc::new(windows.made));
-            windows.registered.push(Arc::downgrade(number));
-        }
-        Ok(())
+        block.register(state, MemoryKind::Window)
     }
 }
 

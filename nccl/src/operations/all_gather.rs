@@ -1,11 +1,13 @@
-use super::call::{Call, Enqueue};
-use super::launch_args::LaunchArgs;
+use super::broadcast::Broadcast;
+use super::call::{Call, Enqueue, Staging};
+use super::launch_args::{LaunchArgs, part_of};
 use super::lower::{Lower, Operation};
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
-use crate::ffi::nccl::call;
+use crate::ffi::nccl::{Status, call};
 use crate::types::buffer::{Operand, Source, Target};
 use crate::types::error::Result;
+use crate::workarounds::Fault;
 
 /// Gives every rank all the ranks' buffers, one after another in rank order. Collective.
 #[derive(Debug)]
@@ -32,6 +34,28 @@ impl<'a> AllGather<'a> {
             dst: buf.into_output(),
         }
     }
+
+    /// # Safety
+    /// The input in `args` holds `count` elements from `start`, and the output as many for each rank.
+    /// With [`Fault::NvlsOrder`] a group is open.
+    pub(crate) unsafe fn enqueue(args: &LaunchArgs, start: usize, count: usize) -> Result<Status> {
+        let (src, dst, data_type) = (
+            args.input(start),
+            args.output(0),
+            args.data_type.raw_for_moving(),
+        );
+        // SAFETY: the caller vouches for the buffers.
+        unsafe {
+            if args.workarounds.has(Fault::NvlsOrder) {
+                let parts = (0..args.size).map(|rank| (rank, part_of(rank, count)));
+                return Broadcast::enqueue_parts(args, parts, src as u64);
+            }
+            call!(
+                args.caller,
+                ncclAllGather(src, dst, count, data_type, args.comm, args.stream)
+            )
+        }
+    }
 }
 
 impl<'a> Operation<'a> for AllGather<'a> {}
@@ -46,19 +70,14 @@ impl<'a> Lower<'a> for AllGather<'a> {
         let count = validator.part("buf", &dst)?;
         let start = if src.is_some() { 0 } else { comm.rank * count };
         let signature = validator.signature(count, dst.data_type, Peers::All);
-        validator.call(signature, src, Some(dst), move |args: &LaunchArgs| {
-            let (src, dst, data_type) = (
-                args.input(start),
-                args.output(0),
-                args.data_type.raw_for_moving(),
-            );
-            // SAFETY: the input holds `count` elements from `start`, the output as many per rank.
-            unsafe {
-                call!(
-                    args.caller,
-                    ncclAllGather(src, dst, count, data_type, args.comm, args.stream)
-                )
-            }
-        })
+        let avoids_nvls = comm.workarounds.has(Fault::NvlsOrder);
+        let staging = match avoids_nvls {
+            true => Staging::Broadcast((comm.rank * count).wrapping_mul(dst.data_type.size())),
+            false => Staging::None,
+        };
+        // SAFETY: the input holds `count` elements from `start`, the output as many per rank.
+        let enqueue = move |args: &LaunchArgs| unsafe { Self::enqueue(args, start, count) };
+        let call = validator.call(signature, src, Some(dst), enqueue)?;
+        Ok(call.compound(avoids_nvls).staged(staging))
     }
 }

@@ -1,6 +1,4 @@
-use std::ops::Range;
-
-use nccl_sys::Version;
+use std::sync::Arc;
 
 use super::call::{Call, Enqueue};
 use super::launch_args::LaunchArgs;
@@ -13,9 +11,7 @@ use crate::types::buffer::{Operand, Source, Target};
 use crate::types::error::Result;
 use crate::types::paths::AllReducePath;
 use crate::types::reduction::{Operator, ReduceOp, Reduction};
-
-/// To average floats in a window, these choose a kernel that they were built without.
-const LACK_AN_AVERAGE: Range<Version> = Version::new(2, 30, 3)..Version::new(2, 32, 7);
+use crate::workarounds::Fault;
 
 /// Combines the ranks' buffers element by element, and gives every rank the result. Collective.
 #[derive(Debug)]
@@ -59,26 +55,25 @@ impl<'a> AllReduce<'a> {
     /// Both of the buffers in `args` hold `count` elements.
     #[inline]
     pub(crate) unsafe fn enqueue(args: &LaunchArgs, count: usize, op: Operator) -> Result<Status> {
-        let (src, dst, data_type) = (args.input(0), args.output(0), args.data_type.raw());
+        let (whole, data_type) = ((args.input(0), args.output(0), count), args.data_type.raw());
         // SAFETY: the caller vouches for the buffers.
-        let all_reduce = |op| unsafe {
+        let all_reduce = |src, dst, count, op| unsafe {
             call!(
                 args.caller,
                 ncclAllReduce(src, dst, count, data_type, op, args.comm, args.stream)
             )
         };
         if matches!(op, Operator::Plain(ReduceOp::Avg))
-            && args.size > 1
-            && LACK_AN_AVERAGE.contains(&args.caller.library.version())
+            && args.workarounds.has(Fault::NoAverageInWindows)
             && let Some(scaled) = Operator::average(args.data_type, args.size)
         {
             // SAFETY: the group is ended below, on this thread.
             unsafe { call!(args.caller, ncclGroupStart()) }?;
-            let queued = args.with_operator(scaled, all_reduce);
+            let queued = args.reduce(whole, scaled, all_reduce);
             // SAFETY: the group is open, and holds only this call.
             return queued.and(unsafe { call!(args.caller, ncclGroupEnd()) });
         }
-        args.with_operator(op, all_reduce)
+        args.reduce(whole, op, all_reduce)
     }
 }
 
@@ -94,26 +89,28 @@ impl<'a> Lower<'a> for AllReduce<'a> {
         let signature =
             validator.reducing(validator.signature(count, dst.data_type, Peers::All), op)?;
         let own_sum = match op {
-            Operator::Plain(op) => Some(OwnSum {
+            Operator::Plain(op) if comm.has_own_sums => Some(OwnSum {
                 path: path.unwrap_or_else(|| comm.kernels.paths().path(dst.data_type, count, op)),
                 bytes: count.wrapping_mul(dst.data_type.size()),
                 op,
                 norm: None,
             }),
-            Operator::PreMulSum { .. } => None,
+            _ => None,
         }
         .filter(|sum| sum.path != AllReducePath::Nccl);
+        let own = own_sum.map(|sum| (Arc::clone(&comm.kernels), sum));
         // SAFETY: both buffers hold `count` elements, and a sum of our own is prepared below.
         let enqueue = move |args: &LaunchArgs| unsafe {
-            match own_sum {
+            match &own {
                 None => Self::enqueue(args, count, op),
-                Some(sum) => sum.enqueue(args),
+                Some((kernels, sum)) => kernels.enqueue(*sum, args),
             }
         };
         let mut call = validator.call(signature, src, Some(dst), enqueue)?;
-        call.is_compound = op.is_compound();
+        call.plan.is_compound = op.is_compound();
         if let Some(sum) = own_sum {
-            sum.prepare(validator, &mut call)?;
+            let prepared = comm.kernels.prepare(sum, call.plan);
+            call.plan = prepared.map_err(|error| validator.origin().cuda(error))?;
         }
         Ok(call)
     }

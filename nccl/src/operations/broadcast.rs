@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use super::call::{Call, Enqueue, Staging};
 use super::launch_args::LaunchArgs;
 use super::lower::{Lower, Operation};
@@ -41,6 +43,24 @@ impl<'a> Broadcast<'a> {
             root,
             in_place: true,
         }
+    }
+
+    /// Broadcasts each of the output's `parts` from its rank, which has it at its `own` address.
+    ///
+    /// # Safety
+    /// The parts lie in the output, and this rank may read as much as its part at `own`.
+    pub(super) unsafe fn enqueue_parts(
+        args: &LaunchArgs,
+        parts: impl Iterator<Item = (usize, Range<usize>)>,
+        own: u64,
+    ) -> Result<Status> {
+        for (root, part) in parts {
+            let dst = args.output(part.start) as u64;
+            let src = if root == args.rank { own } else { dst };
+            // SAFETY: the caller vouches for both.
+            unsafe { Self::enqueue(&args.at(src, dst), part.len(), root) }?;
+        }
+        Ok(Status::Done)
     }
 
     /// # Safety

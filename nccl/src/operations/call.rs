@@ -40,20 +40,38 @@ pub struct Call<'a, E: ?Sized> {
     pub(crate) signature: Signature,
     /// The input, then the output. A call may lack either, and a norm has three.
     pub(crate) operands: ArrayVec<Operand<'a>, 3>,
-    /// `enqueue` makes several NCCL calls, which must share a group.
-    pub(crate) is_compound: bool,
-    pub(crate) staging: Staging,
-    /// Whether the first operand is an input.
-    pub(crate) has_input: bool,
-    /// How often `enqueue` is called. NCCL has launched each round before the next begins.
-    pub(crate) rounds: usize,
-    /// Plain memory that the call has to itself.
-    pub(crate) scratch_bytes: usize,
-    pub(crate) has_peer_kernel: bool,
+    pub(crate) plan: Plan,
     pub(crate) enqueue: E,
 }
 
-/// The mixes of memory kinds that NCCL gets wrong in a call. `enqueue::staging` avoids them.
+/// What a call needs of its launch.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    /// It makes several NCCL calls, which must share a group.
+    pub is_compound: bool,
+    pub staging: Staging,
+    /// Whether the first operand is an input.
+    pub has_input: bool,
+    pub has_peer_kernel: bool,
+    /// How often it is enqueued. NCCL has launched each round before the next begins.
+    pub rounds: usize,
+    /// Plain memory that the call has to itself.
+    pub scratch_bytes: usize,
+}
+
+impl Plan {
+    /// One NCCL call, on buffers that it writes.
+    pub(crate) const SIMPLE: Self = Self {
+        is_compound: false,
+        staging: Staging::None,
+        has_input: false,
+        has_peer_kernel: false,
+        rounds: 1,
+        scratch_bytes: 0,
+    };
+}
+
+/// The mixes of memory kinds that NCCL gets wrong in a call. `memory::staging` avoids them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Staging {
     /// None, since all ranks pass the same kinds.
@@ -78,13 +96,13 @@ pub(crate) type AnyCall<'a> = Call<'a, dyn Enqueue + 'a>;
 impl<E> Call<'_, E> {
     #[inline]
     pub(crate) fn compound(mut self, is_compound: bool) -> Self {
-        self.is_compound = is_compound;
+        self.plan.is_compound = is_compound;
         self
     }
 
     #[inline]
     pub(crate) fn staged(mut self, staging: Staging) -> Self {
-        self.staging = staging;
+        self.plan.staging = staging;
         self
     }
 }

@@ -6,6 +6,7 @@ use super::validator::CommInfo;
 use crate::ffi::nccl::{Status, call, int};
 use crate::types::buffer::{BufferMut, Operand, Source, Target};
 use crate::types::error::Result;
+use crate::workarounds::Fault;
 
 /// Gives the root all the ranks' buffers, one after another in rank order. Collective.
 ///
@@ -67,9 +68,8 @@ impl<'a> Lower<'a> for Gather<'a> {
             (own.len, Some(own), dst)
         };
         let given = part_of(if in_place { comm.rank } else { 0 }, count);
-        // Copy engines take the root's address from each rank's own output, which only in place it has.
-        let native =
-            comm.library.api().ncclGather.is_some() && (in_place || !comm.may_use_copy_engines);
+        let native = comm.library.api().ncclGather.is_some()
+            && (in_place || !comm.workarounds.has(Fault::CopyEngineParts));
         let staging = if in_place {
             Staging::None
         } else {

@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use nccl_sys::{cudaStream_t, ncclComm_t, ncclRedOp_t, ncclScalarResidence_t};
 
-use super::own_kernels::OwnKernels;
-use super::own_messages::{End, NCCL_PAIRS_THEM_SINCE, OwnMessages};
-use crate::ffi::cuda::{Event, Span};
+use super::own_messages::{End, OwnMessages};
+use crate::ffi::cuda::{Event, Span, StreamRef};
 use crate::ffi::nccl::{Caller, Status, call, int};
 use crate::types::element::DataType;
 use crate::types::error::Result;
 use crate::types::reduction::{Operator, ReduceOp};
+use crate::workarounds::{Fault, Workarounds};
 
 /// Only `enqueue` makes one.
 ///
@@ -32,7 +32,7 @@ pub struct LaunchArgs<'b> {
     pub(crate) scratch: Span,
     /// From 0.
     pub(crate) round: usize,
-    pub(crate) kernels: &'b OwnKernels,
+    pub(crate) workarounds: Workarounds,
     /// Those of the whole group.
     pub(crate) own_messages: &'b OwnMessages,
     /// For ordering two of the communicator's streams.
@@ -50,6 +50,12 @@ impl LaunchArgs<'_> {
     #[inline]
     pub(crate) fn output(&self, index: usize) -> *mut c_void {
         (self.output + (index * self.data_type.size()) as u64) as _
+    }
+
+    #[inline]
+    pub(crate) fn stream_ref(&self) -> StreamRef<'_> {
+        // SAFETY: the stream is valid while this value exists.
+        unsafe { StreamRef::from_raw(self.stream.cast()) }
     }
 
     /// The same call on other addresses.
@@ -109,7 +115,7 @@ impl LaunchArgs<'_> {
     }
 
     fn is_ours_to_copy(&self, peer: usize) -> bool {
-        peer == self.rank && self.caller.library.version() < NCCL_PAIRS_THEM_SINCE
+        peer == self.rank && self.workarounds.has(Fault::MessagesToSelf)
     }
 
     /// # Safety
@@ -146,21 +152,28 @@ impl LaunchArgs<'_> {
         unsafe { self.recv(0..count, peer) }
     }
 
-    /// Lends `enqueue` NCCL's handle for `operator`.
+    /// Reduces `count` elements from `src` to `dst`, by calling `reduce` with those three and NCCL's
+    /// handle for `operator`.
     ///
     /// NCCL copies a custom operator as it queues a call, so the handle can end here and no user
     /// ever holds a stale one. Such a call is compound.
     #[inline(always)]
-    pub(crate) fn with_operator(
+    pub(crate) fn reduce(
         &self,
+        (src, dst, count): (*const c_void, *mut c_void, usize),
         operator: Operator,
-        enqueue: impl FnOnce(ncclRedOp_t) -> Result<Status>,
+        reduce: impl Fn(*const c_void, *mut c_void, usize, ncclRedOp_t) -> Result<Status>,
     ) -> Result<Status> {
         let (mut factor, data_type) = match operator {
             Operator::Plain(op) => {
-                // Before 2.29.7, NCCL's averaging of one rank can leave the last elements unwritten.
-                let is_sum = (op == ReduceOp::Avg) && self.size == 1;
-                return enqueue(if is_sum { ReduceOp::Sum } else { op }.raw());
+                // That is the same on one rank, where NCCL's scaling has faults.
+                let is_sum = op == ReduceOp::Avg && self.size == 1;
+                return reduce(
+                    src,
+                    dst,
+                    count,
+                    if is_sum { ReduceOp::Sum } else { op }.raw(),
+                );
             }
             Operator::PreMulSum { factor, data_type } => {
                 (u64::from_ne_bytes(factor), data_type.raw())
@@ -176,7 +189,27 @@ impl LaunchArgs<'_> {
                 ncclRedOpCreatePreMulSum(&mut op, factor, data_type, on_host, self.comm)
             )
         }?;
-        let outcome = enqueue(op);
+        // One rank's blocks share a multiple of 16 KiB evenly, and one block takes anything less.
+        let (size, splits) = (
+            self.data_type.size(),
+            self.workarounds.has(Fault::ScalingOnOneRank),
+        );
+        let first = if splits {
+            (count * size) & !((16 << 10) - 1)
+        } else {
+            0
+        };
+        let outcome = [(0, first / size), (first, count - first / size)]
+            .into_iter()
+            .filter(|&(_, count)| count > 0)
+            .try_fold(Status::Done, |_, (start, count)| {
+                reduce(
+                    src.wrapping_byte_add(start),
+                    dst.wrapping_byte_add(start),
+                    count,
+                    op,
+                )
+            });
         // SAFETY: the last call that uses `op` has returned.
         let destroyed = unsafe { call!(self.caller, ncclRedOpDestroy(op, self.comm)) };
         outcome.and_then(|status| destroyed.and(Ok(status)))
@@ -184,6 +217,6 @@ impl LaunchArgs<'_> {
 }
 
 /// The range of `rank`'s part in a buffer of equal parts.
-pub(super) fn part_of(rank: usize, count: usize) -> Range<usize> {
+pub(crate) fn part_of(rank: usize, count: usize) -> Range<usize> {
     rank * count..(rank + 1) * count
 }

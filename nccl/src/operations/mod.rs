@@ -3,7 +3,6 @@
 
 mod all_gather;
 mod all_reduce;
-mod all_reduce_add_rms_norm;
 mod all_to_all;
 mod barrier;
 mod broadcast;
@@ -11,9 +10,8 @@ pub(crate) mod call;
 mod gather;
 pub(crate) mod launch_args;
 pub(crate) mod lower;
-pub(crate) mod own_kernels;
 pub(crate) mod own_messages;
-mod own_sum;
+pub(crate) mod own_sum;
 mod point_to_point;
 mod reduce;
 mod reduce_scatter;
@@ -24,7 +22,6 @@ pub(crate) mod validator;
 
 pub use all_gather::AllGather;
 pub use all_reduce::AllReduce;
-pub use all_reduce_add_rms_norm::AllReduceAddRmsNorm;
 pub use all_to_all::AllToAll;
 pub use barrier::Barrier;
 pub use broadcast::Broadcast;

@@ -2,15 +2,11 @@
 
 use std::cell::RefCell;
 
-use nccl_sys::{Version, cudaStream_t, ncclComm_t};
+use nccl_sys::{cudaStream_t, ncclComm_t};
 use smallvec::SmallVec;
 
 use crate::ffi::cuda::{DriverResult, Event, Span, StreamRef};
 use crate::ffi::memory::copy;
-
-/// An older NCCL takes whichever receive lies beside a send to self for its other end. From a
-/// group's second message to self on, that can be another rank's, or none.
-pub(super) const NCCL_PAIRS_THEM_SINCE: Version = Version::new(2, 22, 3);
 
 /// A send or a receive.
 pub(super) struct End {

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use super::call::{Call, Enqueue};
 use super::launch_args::LaunchArgs;
 use super::lower::{Lower, Operation};
@@ -49,18 +51,37 @@ impl<'a> Reduce<'a> {
         }
     }
 
+    /// Reduces each of the input's `parts` to its rank, whose result goes to its `own` address.
+    ///
+    /// # Safety
+    /// The parts lie in the input, and this rank may write as much as its part at `own`.
+    pub(super) unsafe fn enqueue_parts(
+        args: &LaunchArgs,
+        parts: impl Iterator<Item = (usize, Range<usize>)>,
+        own: u64,
+        op: Operator,
+    ) -> Result<Status> {
+        for (root, part) in parts {
+            let src = args.input(part.start) as u64;
+            let dst = if root == args.rank { own } else { src };
+            // SAFETY: the caller vouches for both, and only the root writes.
+            unsafe { Self::enqueue(&args.at(src, dst), part.len(), op, root) }?;
+        }
+        Ok(Status::Done)
+    }
+
     /// # Safety
     /// Both of the buffers in `args` hold `count` elements, and `root` is a rank. Only it writes.
-    pub(super) unsafe fn enqueue(
+    unsafe fn enqueue(
         args: &LaunchArgs,
         count: usize,
         op: Operator,
         root: usize,
     ) -> Result<Status> {
-        let (src, dst, data_type) = (args.input(0), args.output(0), args.data_type.raw());
+        let (whole, data_type) = ((args.input(0), args.output(0), count), args.data_type.raw());
         let (root, comm, stream) = (int(root), args.comm, args.stream);
         // SAFETY: the caller vouches for the buffers.
-        args.with_operator(op, |op| unsafe {
+        args.reduce(whole, op, |src, dst, count, op| unsafe {
             call!(
                 args.caller,
                 ncclReduce(src, dst, count, data_type, op, root, comm, stream)

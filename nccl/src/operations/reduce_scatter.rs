@@ -1,14 +1,16 @@
 use nccl_sys::{NCCL_COLLCONFIG_INITIALIZER, ncclCollConfig_t};
 
 use super::call::{Call, Enqueue};
-use super::launch_args::LaunchArgs;
+use super::launch_args::{LaunchArgs, part_of};
 use super::lower::{Lower, Operation};
+use super::reduce::Reduce;
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
 use crate::ffi::nccl::call;
 use crate::types::buffer::{Operand, Source, Target};
 use crate::types::error::Result;
 use crate::types::reduction::{Operator, Reduction};
+use crate::workarounds::Fault;
 
 const WITHOUT_PAT: &ncclCollConfig_t = &ncclCollConfig_t {
     algSelection: c"^PAT".as_ptr(),
@@ -63,20 +65,28 @@ impl<'a> Lower<'a> for ReduceScatter<'a> {
         };
         let signature =
             validator.reducing(validator.signature(count, dst.data_type, Peers::All), op)?;
-        // NCCL 2.32.7 may choose its PAT algorithm between hosts, which adds but does not scale.
-        let avoids_pat = op.scales() && comm.library.api().ncclReduceScatterConfig.is_some();
+        let avoids_pat = op.scales() && comm.workarounds.has(Fault::PatDoesNotScale);
+        let avoids_nvls = comm.workarounds.has(Fault::NvlsOrder);
         let enqueue = move |args: &LaunchArgs| {
-            let (src, dst, data_type) = (args.input(0), args.output(start), args.data_type.raw());
+            let (whole, data_type) = (
+                (args.input(0), args.output(start), count),
+                args.data_type.raw(),
+            );
             // SAFETY: the output holds `count` elements from `start`, the input as many per rank.
-            args.with_operator(op, |op| unsafe {
-                if !avoids_pat {
-                    return call!(args.caller, ncclReduceScatter(src, dst, count, data_type, op, args.comm, args.stream));
+            unsafe {
+                if avoids_nvls {
+                    let parts = (0..args.size).map(|rank| (rank, part_of(rank, count)));
+                    return Reduce::enqueue_parts(args, parts, args.output(start) as u64, op);
                 }
-                call!(args.caller, ?ncclReduceScatterConfig(src, dst, count, data_type, op, args.comm, args.stream, WITHOUT_PAT))
-            })
+                args.reduce(whole, op, |src, dst, count, op| {
+                    if !avoids_pat {
+                        return call!(args.caller, ncclReduceScatter(src, dst, count, data_type, op, args.comm, args.stream));
+                    }
+                    call!(args.caller, ?ncclReduceScatterConfig(src, dst, count, data_type, op, args.comm, args.stream, WITHOUT_PAT))
+                })
+            }
         };
-        Ok(validator
-            .call(signature, src, Some(dst), enqueue)?
-            .compound(op.is_compound()))
+        let call = validator.call(signature, src, Some(dst), enqueue)?;
+        Ok(call.compound(op.is_compound() || avoids_nvls))
     }
 }

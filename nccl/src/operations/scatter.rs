@@ -1,5 +1,3 @@
-use nccl_sys::Version;
-
 use super::call::{Call, Enqueue, Staging};
 use super::launch_args::{LaunchArgs, part_of};
 use super::lower::{Lower, Operation};
@@ -8,6 +6,7 @@ use super::validator::CommInfo;
 use crate::ffi::nccl::{Status, call, int};
 use crate::types::buffer::{Buffer, Operand, Target};
 use crate::types::error::Result;
+use crate::workarounds::Fault;
 
 /// Gives rank `r` part `r` of the root's buffer. Collective.
 ///
@@ -68,17 +67,17 @@ impl<'a> Lower<'a> for Scatter<'a> {
             ),
         };
         let taken = part_of(if in_place { comm.rank } else { 0 }, count);
-        // In place, copy engines count the parts from the root's. Otherwise, before NCCL 2.29 the
-        // root chooses them by its input, which the others lack.
-        let (suits_copy_engines, staging) = match in_place {
-            true => (root == 0, Staging::None),
+        let (goes_wrong, staging) = match in_place {
+            true => (
+                root != 0 && comm.workarounds.has(Fault::CopyEngineParts),
+                Staging::None,
+            ),
             false => (
-                comm.library.version() >= Version::new(2, 29, 0),
+                comm.workarounds.has(Fault::CopyEngineScatter),
                 Staging::Parts,
             ),
         };
-        let native = comm.library.api().ncclScatter.is_some()
-            && (suits_copy_engines || !comm.may_use_copy_engines);
+        let native = comm.library.api().ncclScatter.is_some() && !goes_wrong;
         let enqueue = move |args: &LaunchArgs| {
             if native {
                 let (src, dst, data_type) = (

@@ -246,14 +246,13 @@ impl<'a> Lower<'a> for AllGatherUneven<'a> {
             .sum::<usize>()
             .saturating_mul(dst.data_type.size());
         let enqueue = move |parts: &Parts, args: &LaunchArgs| {
-            for (root, part) in parts.ranges() {
-                let dst = args.output(part.start) as u64;
-                let is_apart = has_input && root == args.rank;
-                let src = if is_apart { args.input } else { dst };
-                // SAFETY: `part` lies in the output, and the root's input is as long.
-                unsafe { Broadcast::enqueue(&args.at(src, dst), part.len(), root) }?;
-            }
-            Ok(Status::Done)
+            let own = if has_input {
+                args.input
+            } else {
+                args.output + offset as u64
+            };
+            // SAFETY: the parts lie in the output, and an input is as long as this rank's.
+            unsafe { Broadcast::enqueue_parts(args, parts.ranges(), own) }
         };
         let uneven = Uneven {
             parts,
@@ -308,13 +307,8 @@ impl<'a> Lower<'a> for ReduceScatterUneven<'a> {
         validator.length("dst", dst.len, parts.counts[comm.rank])?;
         let signature = validator.reducing(signature(&validator, &src), op)?;
         let enqueue = move |parts: &Parts, args: &LaunchArgs| {
-            for (root, part) in parts.ranges() {
-                let src = args.input(part.start) as u64;
-                let dst = if root == args.rank { args.output } else { src };
-                // SAFETY: `part` lies in the input. Only the root writes, to an output as long.
-                unsafe { Reduce::enqueue(&args.at(src, dst), part.len(), op, root) }?;
-            }
-            Ok(Status::Done)
+            // SAFETY: the parts lie in the input, and the output is as long as this rank's.
+            unsafe { Reduce::enqueue_parts(args, parts.ranges(), args.output, op) }
         };
         let uneven = Uneven {
             parts,

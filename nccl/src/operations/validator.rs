@@ -6,14 +6,15 @@ use arrayvec::ArrayVec;
 use cudarc::driver::CudaContext;
 use nccl_sys::{Library, Version};
 
-use super::call::{Call, Enqueue, Staging};
-use super::own_kernels::OwnKernels;
+use super::call::{Call, Enqueue, Plan};
+use super::own_sum::OwnKernels;
 use super::signature::{Kind, Peers, Signature};
 use crate::ffi::nccl::Caller;
 use crate::types::buffer::{Memory, Operand};
 use crate::types::element::DataType;
 use crate::types::error::{Error, Origin, Result};
 use crate::types::reduction::{Operator, ReduceOp};
+use crate::workarounds::{Fault, Workarounds};
 
 /// What operations know of their communicator. None of it changes once calls can be made.
 pub struct CommInfo {
@@ -22,9 +23,11 @@ pub struct CommInfo {
     pub(crate) size: usize,
     /// A byte on the device that barriers may overwrite.
     pub(crate) spare_byte: u64,
-    /// NCCL may move the data of windows with copy engines, in place of kernels.
-    pub(crate) may_use_copy_engines: bool,
-    pub(crate) kernels: OwnKernels,
+    pub(crate) workarounds: Workarounds,
+    /// Whether any all-reduce may run in `kernels`, and whether those of floats must.
+    pub(crate) has_own_sums: bool,
+    pub(crate) is_reproducible: bool,
+    pub(crate) kernels: Arc<dyn OwnKernels>,
     pub(crate) context: Arc<CudaContext>,
 }
 
@@ -112,13 +115,13 @@ impl Validator<'_> {
         }
         if let Operator::PreMulSum { data_type, .. } = operator {
             self.same_type("op", expected, data_type)?;
-            if expected.is_fp8() && self.comm.size == 1 {
+            if expected.is_fp8() && self.comm.workarounds.has(Fault::NoFp8ScalingOnOneRank) {
                 return Err(self.origin().invalid(
                     "NCCL has no kernel for a `PreMulSum` of fp8 on one rank. Scale the buffer yourself",
                 ));
             }
         }
-        if self.comm.kernels.paths().is_reproducible && expected.is_float() {
+        if self.comm.is_reproducible && expected.is_float() {
             self.reproducible(expected, operator)?;
         }
         Ok(Signature {
@@ -242,12 +245,10 @@ impl Validator<'_> {
         Ok(Call {
             signature,
             operands,
-            is_compound: false,
-            staging: Staging::None,
-            has_input,
-            rounds: 1,
-            scratch_bytes: 0,
-            has_peer_kernel: false,
+            plan: Plan {
+                has_input,
+                ..Plan::SIMPLE
+            },
             enqueue,
         })
     }

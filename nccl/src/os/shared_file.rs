@@ -12,6 +12,7 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::retry_on_intr;
 
 use super::exit::TemporaryName;
+use crate::types::digest::Digest;
 
 const FOLDER: &str = "/dev/shm";
 const PREFIX: &str = "nccl-rs-";
@@ -20,8 +21,11 @@ const PREFIX: &str = "nccl-rs-";
 /// file from those of releases that take no lock.
 const GREETING: &[u8] = b"\n\nlocked\n";
 
-/// Opens the file for `key`, to read and to append to.
-pub(crate) fn open(key: u128) -> io::Result<(File, TemporaryName)> {
+/// Opens the file for `key`, to read and to append to. Processes that NCCL is told to take for
+/// several hosts get a file each.
+pub(crate) fn open(key: Digest) -> io::Result<(File, TemporaryName)> {
+    let host = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
+    let key = key.bytes(host.as_encoded_bytes()).value();
     for entry in fs::read_dir(FOLDER).into_iter().flatten().flatten() {
         if (entry.file_name().as_encoded_bytes()).starts_with(PREFIX.as_bytes()) {
             let _ = remove_if_abandoned(&entry.path());

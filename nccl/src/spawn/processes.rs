@@ -10,8 +10,8 @@ use super::children::Children;
 use super::devices;
 use crate::comm::{Comm, CommBuilder};
 use crate::ffi::cuda::default_stream;
-use crate::launch::os::nonce;
 use crate::launch::{Launch, Launcher};
+use crate::net::os::nonce;
 use crate::supervise::scope::Scope;
 use crate::types::error::{Error, Origin};
 

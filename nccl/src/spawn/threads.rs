@@ -17,6 +17,7 @@ use crate::os::mutex::lock;
 use crate::supervise::scope::Scope;
 use crate::types::error::{Error, Origin};
 use crate::types::unique_id::UniqueId;
+use crate::workarounds::variables::Variables;
 
 const SPAWN: &str = "spawn_threads";
 
@@ -143,7 +144,10 @@ impl CommBuilder {
             ]);
             let feature = "a GPU for several threads, unlike `spawn_processes_on`,";
             Caller::new(origin)?.require_version(feature, Version::new(2, 30, 3))?;
-            let blocks = builder.most_blocks().min((64 / on_one_gpu).max(1));
+            let blocks = builder
+                .config
+                .most_blocks(&Variables::read())
+                .min((64 / on_one_gpu).max(1));
             builder = builder.max_ctas(blocks as u32);
         }
         devices::check(origin, devices)?;

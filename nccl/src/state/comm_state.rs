@@ -1,12 +1,15 @@
 //! A communicator's state, which its handles, waits and helper threads share.
 #![allow(unsafe_code)]
 
+use std::any::Any;
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ops::Deref;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::mpsc::{Sender, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Waker;
 use std::time::Duration;
 
 use cudarc::driver::CudaContext;
@@ -16,27 +19,22 @@ use once_cell::sync::OnceCell;
 use super::health::HealthCell;
 use super::history::History;
 use super::host_scratch::{HostScratch, Reservation};
-use super::inbox_order::InboxOrder;
-use super::messages::Messages;
 use super::progress::Progress;
-use super::regions::Regions;
-use super::resources::{HandleLock, LastLaunch, SharedResources};
+use super::resources::SharedResources;
 use super::settings::Settings;
 use crate::ffi::comm::{CommRef, OwnedComm};
 use crate::ffi::cuda::{self, DriverResult, Event, PrivateStream, StreamRef};
-use crate::ffi::graph::Executable;
-use crate::operations::own_kernels::OwnKernels;
+use crate::operations::own_sum::OwnKernels;
 use crate::operations::validator::CommInfo;
 use crate::os::clock::{self, Timestamp};
 use crate::os::fork::Process;
 use crate::os::host;
 use crate::os::mutex::{lock, try_lock};
-use crate::profile::Profile;
-use crate::profile::format::{self, Header};
 use crate::types::differences::Differences;
 use crate::types::digest::Digest;
 use crate::types::error::{Error, Result};
-use crate::types::paths::AllReducePaths;
+use crate::workarounds::Workarounds;
+use crate::workarounds::variables::Variables;
 
 /// What is decided about a communicator before NCCL makes it.
 pub(crate) struct CommParams {
@@ -53,15 +51,14 @@ pub(crate) struct CommParams {
     pub is_borrowed: bool,
     /// NCCL may launch from a thread of its own.
     pub has_worker: bool,
-    /// As in [`CommInfo`].
-    pub may_use_copy_engines: bool,
-    /// NCCL may make a call that CUDA refuses on the default stream.
-    pub avoids_default_stream: bool,
+    pub variables: Variables,
 }
 
-/// A graph that captured the communicator. NCCL's abort, destroy and revoke wait until it is gone,
-/// so it is emptied just before those.
-pub(crate) type GraphSlot = Mutex<Option<Executable>>;
+/// Where to send the outcome, or `None` if a future has begun to wait.
+pub(crate) type PollRequest = Option<Sender<DriverResult<()>>>;
+
+/// The pending futures, by their markers and then their own numbers.
+pub(crate) type Awaited = BTreeMap<(u64, usize), Waker>;
 
 // Every call writes here, so it shares no cache line with the rank of another thread.
 #[repr(align(128))]
@@ -70,22 +67,18 @@ pub(crate) struct CommState {
     pub health: Arc<HealthCell>,
     /// A forked child has a copy of all this, which it must leave alone.
     pub process: Process,
-    pub profile: Option<Box<Profile>>,
+    /// What `feature::Features` finds here. It has no type yet, since features know this one.
+    pub features: Box<dyn Any + Send + Sync>,
     pub history: History,
     pub progress: Progress,
-    /// To the thread that polls the progress. Each is where to send the outcome.
-    pub poll_requests: OnceCell<SyncSender<Sender<DriverResult<()>>>>,
-    pub regions: Regions,
-    pub messages: Messages,
-    pub inbox_order: Mutex<InboxOrder>,
-    /// The other communicators of replays that no wait has vouched for yet, each with the marker of
-    /// the last. An abort empties it, or two would keep each other alive.
-    pub replayed_with: Mutex<Vec<(Arc<CommState>, u64)>>,
+    /// To the thread that polls the progress.
+    pub poll_requests: OnceCell<SyncSender<PollRequest>>,
+    pub awaited: Mutex<Awaited>,
+    /// Communicators whose failure spoils this one's work up to a marker, until a wait has vouched
+    /// for that. An abort empties it, or two would keep each other alive.
+    pub linked: Mutex<Vec<(Arc<CommState>, u64)>>,
     /// Held throughout a collective of several steps, so take it with the deadline.
     pub host_scratch: Mutex<HostScratch>,
-    graphs: Mutex<Vec<Weak<GraphSlot>>>,
-    /// One of those, which no user holds. `enqueue::kept_graph` says why.
-    pub kept_graph: OnceCell<Arc<GraphSlot>>,
     timeout: Mutex<Option<Duration>>,
     /// Orders one stream after another, while the handle is locked.
     pub fence: Event,
@@ -107,20 +100,12 @@ impl Deref for CommState {
 /// Proof that no other thread is in a call on the communicators that share these resources.
 pub(crate) struct HandleGuard<'s> {
     resources: &'s SharedResources,
-    guard: MutexGuard<'s, HandleLock>,
+    _guard: MutexGuard<'s, ()>,
 }
 
 impl HandleGuard<'_> {
     pub(crate) fn guards(&self, state: &CommState) -> bool {
         std::ptr::eq(self.resources, &*state.params.resources)
-    }
-
-    pub(crate) fn last_launch(&self) -> Option<&LastLaunch> {
-        self.guard.0.as_ref()
-    }
-
-    pub(crate) fn last_launch_mut(&mut self) -> &mut Option<LastLaunch> {
-        &mut self.guard.0
     }
 }
 
@@ -134,45 +119,37 @@ impl CommState {
         params: CommParams,
         context: Arc<CudaContext>,
         handle: CommRef<'_>,
-        rank: usize,
-        size: usize,
+        (rank, size): (usize, usize),
+        workarounds: Workarounds,
+        kernels: Arc<dyn OwnKernels>,
         scratch: &mut Reservation,
     ) -> DriverResult<Self> {
         cuda::bind(&context)?;
         clock::start();
         let host_scratch = HostScratch::new(&context, size, params.identity, scratch)?;
         let sums = params.settings.sums;
-        let first_paths = AllReducePaths::without_peer_kernels(
-            sums.reproducible,
-            match sums.low_latency {
-                true => "other code made the communicator",
-                false => "`low_latency` is off",
-            },
-        );
         Ok(Self {
             progress: Progress::new()?,
             fence: Event::new()?,
-            messages: Messages::new(&context, params.settings.check)?,
-            inbox_order: Mutex::default(),
-            replayed_with: Mutex::default(),
+            awaited: Mutex::default(),
+            linked: Mutex::default(),
             info: CommInfo {
                 library: handle.caller.library,
                 rank,
                 size,
                 spare_byte: host_scratch.spare_byte(),
-                may_use_copy_engines: params.may_use_copy_engines,
-                kernels: OwnKernels::new(first_paths),
+                workarounds,
+                has_own_sums: sums.low_latency || sums.reproducible,
+                is_reproducible: sums.reproducible,
+                kernels,
                 context,
             },
             health: params.resources.add_member(),
             process: Process::current(),
-            profile: None,
+            features: Box::new(()),
             history: History::new(size),
             poll_requests: OnceCell::new(),
-            regions: Regions::default(),
             host_scratch: Mutex::new(host_scratch),
-            graphs: Mutex::default(),
-            kept_graph: OnceCell::new(),
             timeout: Mutex::new(params.settings.timeout),
             private_stream: OnceCell::new(),
             handle: AtomicPtr::new(handle.raw()),
@@ -180,50 +157,8 @@ impl CommState {
         })
     }
 
-    /// If the settings ask for one. The context must be current.
-    pub(crate) fn start_profile(&mut self) -> Result<()> {
-        let Some(dir) = &self.params.settings.profile_dir else {
-            return Ok(());
-        };
-        let header = Header {
-            format: format::FORMAT.into(),
-            version: format::VERSION,
-            communicator: self.id(),
-            name: self.name(),
-            rank: self.rank,
-            size: self.size,
-            world_rank: self.world_rank(),
-            host: host::name(),
-            start: 0,
-        };
-        self.profile = Some(Profile::new(dir, header, self.private_stream()?)?.into());
-        Ok(())
-    }
-
-    /// Adds the launches that have ended to the profile's file, if there is one.
-    pub(crate) fn write_profile(&self) {
-        if let Some(profile) = &self.profile {
-            // Waits and the watchdog report a fault of the GPU.
-            let _ = self.refresh_progress();
-            profile.write_until(self.progress.passed());
-        }
-    }
-
     pub(crate) fn bind(&self, operation: &'static str) -> Result<()> {
         cuda::bind(&self.context).map_err(|error| self.origin(operation).cuda(error))
-    }
-
-    /// Frees what the peer kernels use, if the handle has been taken and they have ended.
-    pub(crate) fn release_inboxes(&self) {
-        if let Some(peer) = self.kernels.peer.get()
-            && self.unguarded_handle().is_null()
-            && self.progress.unfinished_call().is_none()
-            && cuda::bind(&self.context).is_ok()
-        {
-            // SAFETY: no launch is made without the handle, and each earlier one has finished. A
-            // framework has promised that its replays have too.
-            unsafe { peer.release() };
-        }
     }
 
     pub(crate) fn refresh_progress(&self) -> DriverResult<()> {
@@ -323,27 +258,16 @@ impl CommState {
         error.with_line("seen on: ", &place)
     }
 
-    pub(crate) fn add_graph(&self, graph: &Arc<GraphSlot>) {
-        let mut graphs = lock(&self.graphs);
-        graphs.retain(|other| other.strong_count() > 0);
-        graphs.push(Arc::downgrade(graph));
-    }
-
-    pub(crate) fn take_graphs(&self) -> Vec<Arc<GraphSlot>> {
-        let graphs = std::mem::take(&mut *lock(&self.graphs));
-        graphs.iter().filter_map(Weak::upgrade).collect()
-    }
-
     pub(crate) fn try_lock_handle(&self) -> Option<HandleGuard<'_>> {
         let resources = &*self.params.resources;
-        try_lock(&resources.handle_lock).map(|guard| HandleGuard { resources, guard })
+        try_lock(&resources.handle_lock).map(|_guard| HandleGuard { resources, _guard })
     }
 
     /// This has no deadline, so it suits only a helper thread.
     pub(crate) fn wait_for_handle(&self) -> HandleGuard<'_> {
         let resources = &*self.params.resources;
-        let guard = lock(&resources.handle_lock);
-        HandleGuard { resources, guard }
+        let _guard = lock(&resources.handle_lock);
+        HandleGuard { resources, _guard }
     }
 
     #[inline]

@@ -1,7 +1,4 @@
 //! The GPU memory through which a communicator exchanges host values.
-//!
-//! It is never freed, only handed to the next communicator. Freeing waits for every kernel on the
-//! GPU, and meanwhile holds up the driver calls with which other threads would end a stuck one.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, Weak};
@@ -11,6 +8,7 @@ use cudarc::driver::CudaContext;
 use crate::ffi::cuda::DriverResult;
 use crate::ffi::memory::DeviceBytes;
 use crate::os::mutex::lock;
+use crate::scratch::pool::Pool;
 use crate::types::digest::Digest;
 use crate::types::element::DataType;
 use crate::types::reduction::ReduceOp;
@@ -21,23 +19,23 @@ pub(crate) const FIRST_ROUND: usize = 256;
 const SMALLEST: usize = 1 << 20;
 const SPARE: usize = 256;
 
-static UNUSED: Mutex<Vec<DeviceBytes>> = Mutex::new(Vec::new());
+static UNUSED: Pool<DeviceBytes> = Pool::new();
 
 /// The memory of a failed communicator's ranks in this process. One rank's kernels write to its
 /// neighbours', so none is reused until all have let go of this.
-#[derive(Default)]
-struct Quarantine(Mutex<Vec<DeviceBytes>>);
+struct Quarantine(Pool<DeviceBytes>);
 
 impl Quarantine {
     fn of(identity: Option<Digest>) -> Arc<Self> {
         static ALL: Mutex<BTreeMap<u128, Weak<Quarantine>>> = Mutex::new(BTreeMap::new());
+        let new = || Arc::new(Self(Pool::new()));
         let Some(identity) = identity else {
-            return Arc::default();
+            return new();
         };
         let mut all = lock(&ALL);
         all.retain(|_, other| other.strong_count() > 0);
         let known = all.get(&identity.value()).and_then(Weak::upgrade);
-        let quarantine = known.unwrap_or_default();
+        let quarantine = known.unwrap_or_else(new);
         all.insert(identity.value(), Arc::downgrade(&quarantine));
         quarantine
     }
@@ -45,7 +43,7 @@ impl Quarantine {
 
 impl Drop for Quarantine {
     fn drop(&mut self) {
-        lock(&UNUSED).append(&mut lock(&self.0));
+        UNUSED.put(self.0.take_all(|_| true));
     }
 }
 
@@ -63,7 +61,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        lock(&UNUSED).extend(self.0.take());
+        UNUSED.put(self.0.take());
     }
 }
 
@@ -73,8 +71,7 @@ fn capacity(ranks: usize) -> usize {
 
 fn take_unused(context: &Arc<CudaContext>, ranks: usize) -> DriverResult<DeviceBytes> {
     let bytes = capacity(ranks) + SPARE;
-    let fits = |memory: &mut DeviceBytes| memory.holds(context, bytes);
-    let unused = lock(&UNUSED).extract_if(.., fits).next();
+    let unused = UNUSED.take(|memory| memory.holds(context, bytes));
     unused.map_or_else(|| DeviceBytes::new(context, bytes), Ok)
 }
 
@@ -128,7 +125,7 @@ impl HostScratch {
     /// Lets other communicators have the memory. This rank's kernels must have ended.
     pub(crate) fn release(&mut self, has_failed: bool) {
         if let Some((memory, quarantine)) = self.held.take() {
-            lock(if has_failed { &quarantine.0 } else { &UNUSED }).push(memory);
+            (if has_failed { &quarantine.0 } else { &UNUSED }).put([memory]);
         }
     }
 }

@@ -51,9 +51,7 @@ impl PeerAbortFile {
 
     /// Drop the name once every rank has opened the file, which is so when the communicator is ready.
     pub(crate) fn open(identity: Digest) -> Option<(Self, TemporaryName)> {
-        let host = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
-        let key = identity.bytes(host.as_encoded_bytes()).value();
-        let opened = shared_file::open(key).and_then(|(file, name)| {
+        let opened = shared_file::open(identity).and_then(|(file, name)| {
             let flag = MmapOptions::new().len(1).map_raw(&file)?;
             Ok((Self { file, flag }, name))
         });

@@ -130,7 +130,7 @@ impl Progress {
         lock(&self.markers).placed()
     }
 
-    pub(super) fn passed(&self) -> u64 {
+    pub(crate) fn passed(&self) -> u64 {
         lock(&self.markers).passed
     }
 

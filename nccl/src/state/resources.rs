@@ -3,11 +3,8 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::CudaContext;
-
 use super::health::{HealthCell, Teardown};
 use super::peer_aborts::PeerAbortFile;
-use crate::ffi::cuda::Event;
 use crate::os::mutex::lock;
 use crate::types::error::Error;
 
@@ -15,32 +12,19 @@ use crate::types::error::Error;
 #[repr(align(128))] // As `CommState`.
 pub(crate) struct SharedResources {
     /// Held across every NCCL call on a member, so take it with the deadline.
-    pub handle_lock: Mutex<HandleLock>,
+    pub handle_lock: Mutex<()>,
     pub peer_aborts: Option<PeerAbortFile>,
-    /// For some member, NCCL may leave it to its caller to order replays with other launches.
-    pub orders_replays: AtomicBool,
-    /// A member was captured. NCCL counts the graphs of all as one.
-    pub was_captured: AtomicBool,
+    /// A feature of some member has a part in every launch.
+    pub has_features: AtomicBool,
     members: Mutex<Vec<Arc<HealthCell>>>,
-}
-
-/// Holds the members' last launch, if this crate must order their replays.
-pub(crate) struct HandleLock(pub(super) Option<LastLaunch>);
-
-pub(crate) struct LastLaunch {
-    pub end: Event,
-    pub is_replay: bool,
-    /// The event lasts only as long as this does.
-    pub _context: Arc<CudaContext>,
 }
 
 impl SharedResources {
     pub(crate) fn new(peer_aborts: Option<PeerAbortFile>) -> Arc<Self> {
         Arc::new(Self {
-            handle_lock: Mutex::new(HandleLock(None)),
+            handle_lock: Mutex::default(),
             peer_aborts,
-            orders_replays: AtomicBool::new(false),
-            was_captured: AtomicBool::new(false),
+            has_features: AtomicBool::new(false),
             members: Mutex::default(),
         })
     }

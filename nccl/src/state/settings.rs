@@ -63,7 +63,7 @@ pub(crate) struct Settings {
 }
 
 /// How all-reduces add. The ranks must agree on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SumSettings {
     pub low_latency: bool,
     pub reproducible: bool,

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::comm_state::CommState;
-use super::recording::Recording;
-use crate::ffi::cuda::{DriverResult, StreamRef};
+use crate::ffi::cuda::{DriverResult, PrivateStream, StreamRef};
 use crate::types::error::{Error, Result};
+use crate::workarounds::Fault;
 
 #[derive(Clone)]
 pub(crate) struct StreamTarget {
@@ -19,8 +19,8 @@ pub(crate) struct StreamTarget {
     /// Messages are given to NCCL as they are.
     pub is_zero_copy: bool,
     pub has_deadline: bool,
-    /// The graph that calls go into.
-    pub recording: Option<Arc<Recording>>,
+    /// The stream that this crate is capturing, if the calls go into one of its graphs.
+    pub recording: Option<Arc<PrivateStream>>,
 }
 
 impl StreamTarget {
@@ -40,12 +40,11 @@ impl StreamTarget {
         (self.raw_stream).unwrap_or_else(|| StreamRef::of(&self.cudarc_stream))
     }
 
-    /// On NCCL's worker thread, the per-thread handle would name another stream. Some versions' copy
-    /// engines fail on the default stream.
+    /// On NCCL's worker thread, the per-thread handle would name another stream.
     pub(crate) fn needs_stand_in(&self) -> bool {
-        let (params, stream) = (&self.state.params, self.stream());
-        params.has_worker && stream.is_per_thread()
-            || params.avoids_default_stream && stream.is_default()
+        let (state, stream) = (&self.state, self.stream());
+        state.params.has_worker && stream.is_per_thread()
+            || state.workarounds.has(Fault::CopyEnginesOnDefaultStream) && stream.is_default()
     }
 
     /// The stream to hand to NCCL.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::history_file::{self, Messages};
 use super::{diagnosis, registry};
+use crate::feature::Features;
 use crate::ffi::comm::OwnedComm;
 use crate::ffi::cuda;
 use crate::os::backoff::Backoff;
@@ -22,7 +23,6 @@ use crate::types::error::{Error, Result};
 /// How long a caller waits for an abort, which usually takes half a second.
 pub(crate) const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 
-const RELEASE_TIMEOUT: Duration = Duration::from_millis(100);
 const ABORT: &str = "abort";
 
 /// Records why the communicator is dead, unless it already is. Its kernels are left running.
@@ -121,7 +121,7 @@ fn begin(state: &Arc<CommState>, timeout: Duration) -> bool {
     let spawned = helper::spawn("nccl-abort", move || {
         let pending = PendingAbort::new(&own, &mut own.wait_for_handle());
         pending.run();
-        drop(std::mem::take(&mut *lock(&own.replayed_with)));
+        drop(std::mem::take(&mut *lock(&own.linked)));
         if own.progress.has_passed(own.progress.placed())
             && let Some(mut scratch) = try_lock(&own.host_scratch)
         {
@@ -153,7 +153,7 @@ fn outlive_kernels(state: Arc<CommState>) {
     lock(&state.host_scratch).release(true);
     // A framework may not know yet that its replays were cancelled.
     if state.progress.is_idle() {
-        exit::unless_exiting(|| state.release_inboxes());
+        exit::unless_exiting(|| Features::release(&state));
     }
 }
 
@@ -184,25 +184,7 @@ impl<'s> PendingAbort<'s> {
     pub(crate) fn run(self) {
         let Some(handle) = self.handle else { return };
         let _ = cuda::bind(&self.state.context);
-        self.state.kernels.abort();
-        release_graphs(self.state);
+        Features::cancel(self.state);
         handle.abort();
-    }
-}
-
-/// Destroying a graph can block behind the very kernel that is to be cancelled, so that goes on in
-/// the background if it is slow. NCCL waits for it by itself.
-pub(crate) fn release_graphs(state: &CommState) {
-    let (graphs, context) = (state.take_graphs(), Arc::clone(&state.context));
-    if graphs.is_empty() {
-        return;
-    }
-    let released = helper::run(Deadline::after(Some(RELEASE_TIMEOUT)), move || {
-        let _ = cuda::bind(&context);
-        graphs.iter().for_each(|graph| *lock(graph) = None);
-        Ok(())
-    });
-    if let Err(error) = released {
-        log::warn!("rank {} could not release its graphs: {error}", state.rank);
     }
 }

@@ -6,9 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::abort::{ABORT_TIMEOUT, PendingAbort, abort_because, release_graphs};
-use super::management::free_deferred;
+use super::abort::{ABORT_TIMEOUT, PendingAbort, abort_because};
+use super::management::tell_idle;
 use super::wait::Wait;
+use crate::feature::Features;
 use crate::ffi::nccl::Status;
 use crate::os::deadline::Deadline;
 use crate::os::mutex::lock;
@@ -64,7 +65,7 @@ pub(crate) fn close(state: &Arc<CommState>, timeout: Option<Duration>) -> Result
     let destroyed = helper::run(Deadline::after(timeout), move || {
         let outcome = destroy(&own);
         lock(&own.host_scratch).release(false);
-        exit::unless_exiting(|| own.release_inboxes());
+        exit::unless_exiting(|| Features::release(&own));
         (own.health).advance_teardown(Teardown::Running, Teardown::Finished);
         outcome
     })?;
@@ -80,13 +81,12 @@ pub(crate) fn close(state: &Arc<CommState>, timeout: Option<Duration>) -> Result
 
 fn destroy(state: &CommState) -> Result<()> {
     let _ = state.bind(CLOSE);
-    exit::unless_exiting(|| state.write_profile());
     let mut guard = state.wait_for_handle();
     if state.params.is_borrowed || state.unguarded_handle().is_null() {
         state.take_handle(&mut guard, CLOSE);
         return state.require_alive(CLOSE);
     }
-    free_deferred(state, &mut guard, CLOSE);
+    tell_idle(state, &mut guard, CLOSE);
     let status =
         (state.require_alive(CLOSE)).and_then(|()| state.handle(&guard, CLOSE)?.async_status());
     if !matches!(status, Ok(Status::Done)) {
@@ -97,6 +97,6 @@ fn destroy(state: &CommState) -> Result<()> {
     }
     let handle = state.take_handle(&mut guard, CLOSE);
     drop(guard);
-    release_graphs(state);
+    Features::cancel(state);
     handle.map_or(Ok(()), |handle| handle.destroy())
 }

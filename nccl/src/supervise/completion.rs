@@ -1,21 +1,13 @@
-//! A wait as a value, and the thread that wakes the awaited ones.
-//!
-//! That thread polls, because a host callback would never run behind a dead peer. It only wakes: if
-//! a forgotten future could abort, a plain CUDA wait would get garbage that nobody hears of.
+//! A wait as a value.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, Weak};
-use std::task::{Context, Poll, Waker};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use once_cell::sync::OnceCell;
-
+use super::supervisor;
 use super::wait::Wait;
-use crate::os::backoff::Backoff;
-use crate::os::helper;
 use crate::os::mutex::lock;
 use crate::types::error::Result;
 
@@ -32,17 +24,15 @@ use crate::types::error::Result;
 /// # }
 /// ```
 #[must_use = "only a wait tells whether the work succeeded"]
-pub struct Completion(Arc<Awaitable>);
-
-struct Awaitable {
+pub struct Completion {
     wait: Wait,
-    waker: Mutex<Option<Waker>>,
+    /// Once it has been awaited, its key among its communicator's futures.
+    key: Option<(u64, usize)>,
 }
 
 impl Completion {
     pub(crate) fn new(wait: Wait) -> Self {
-        let waker = Mutex::new(None);
-        Self(Arc::new(Awaitable { wait, waker }))
+        Self { wait, key: None }
     }
 
     /// Tells whether the work has finished, without waiting for it.
@@ -50,7 +40,7 @@ impl Completion {
     /// # Errors
     /// As [`wait`](Self::wait), but the abort goes on in the background.
     pub fn is_complete(&self) -> Result<bool> {
-        (self.0.wait.poll()).map_err(|failure| failure.abort(Duration::ZERO))
+        (self.wait.poll()).map_err(|failure| failure.abort(Duration::ZERO))
     }
 
     /// Blocks until the work has finished.
@@ -58,113 +48,43 @@ impl Completion {
     /// # Errors
     /// Those of [`Comm::synchronize`](crate::Comm::synchronize).
     pub fn wait(&self) -> Result<()> {
-        self.0.wait.block()
+        self.wait.block()
     }
 }
 
 impl Future for Completion {
     type Output = Result<()>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        static QUEUE: OnceCell<Sender<Weak<Awaitable>>> = OnceCell::new();
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        static NUMBERS: AtomicUsize = AtomicUsize::new(0);
         if self.is_complete()? {
             return Poll::Ready(Ok(()));
         }
-        let queue = QUEUE.get_or_try_init(|| {
-            let (sender, receiver) = mpsc::channel();
-            helper::spawn("nccl-waker", move || wake_when_ready(&receiver)).map(|_| sender)
-        })?;
-        let earlier = lock(&self.0.waker).replace(context.waker().clone());
-        if earlier.is_none() {
-            drop(queue.send(Arc::downgrade(&self.0)));
+        supervisor::start()?;
+        let Self { wait, key } = &mut *self;
+        let key = key.get_or_insert_with(|| (wait.marker, NUMBERS.fetch_add(1, Ordering::Relaxed)));
+        let waker = context.waker().clone();
+        let earlier = lock(&wait.state.awaited).insert(*key, waker);
+        if let (None, Some(requests)) = (earlier, wait.state.poll_requests.get()) {
+            drop(requests.try_send(None));
         }
         Poll::Pending
+    }
+}
+
+impl Drop for Completion {
+    fn drop(&mut self) {
+        if let Some(key) = self.key.filter(|_| self.wait.state.process.is_current()) {
+            // Dropping a waker can drop other futures, so the lock goes first.
+            let _waker = lock(&self.wait.state.awaited).remove(&key);
+        }
     }
 }
 
 impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Completion")
-            .field("rank", &self.0.wait.state.rank)
+            .field("rank", &self.wait.state.rank)
             .finish_non_exhaustive()
-    }
-}
-
-fn wake_when_ready(queue: &Receiver<Weak<Awaitable>>) {
-    let restart = || Backoff::sleeping(50, Duration::from_micros(20), Duration::from_millis(2));
-    while let Ok(first) = queue.recv() {
-        let (mut awaited, mut backoff, mut first) = (Awaited::new(), restart(), Some(first));
-        while first.is_some() || !awaited.0.is_empty() {
-            backoff.pause();
-            let arrived = first.take().into_iter().chain(queue.try_iter());
-            for newer in arrived.filter_map(|newer| newer.upgrade()) {
-                let Wait { state, marker, .. } = &newer.wait;
-                awaited.add(Arc::as_ptr(state).addr(), *marker, &newer);
-                backoff = restart();
-            }
-            awaited.remove_ready(wake_if_ready);
-        }
-    }
-}
-
-/// The pending futures of each communicator, by their markers. Markers pass in order and a failure
-/// ends all waits alike, so only the first of each is worth polling.
-struct Awaited<T>(BTreeMap<usize, BTreeMap<(u64, usize), Weak<T>>>);
-
-impl<T> Awaited<T> {
-    fn new() -> Self {
-        Self(BTreeMap::new())
-    }
-
-    fn add(&mut self, communicator: usize, marker: u64, future: &Arc<T>) {
-        let futures = self.0.entry(communicator).or_default();
-        futures.insert((marker, Arc::as_ptr(future).addr()), Arc::downgrade(future));
-    }
-
-    fn remove_ready(&mut self, mut is_ready: impl FnMut(&T) -> bool) {
-        self.0.retain(|_, futures| {
-            while let Some(first) = futures.first_entry()
-                && first.get().upgrade().is_none_or(|future| is_ready(&future))
-            {
-                first.remove();
-            }
-            !futures.is_empty()
-        });
-    }
-}
-
-fn wake_if_ready(awaitable: &Awaitable) -> bool {
-    if matches!(awaitable.wait.poll(), Ok(false)) {
-        return false;
-    }
-    let waker = lock(&awaitable.waker).take();
-    // A runtime's panic must not end the thread that all other futures rely on.
-    drop(std::panic::catch_unwind(|| waker.map(Waker::wake)));
-    true
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_round_polls_one_pending_future_of_each_communicator() {
-        let (mut awaited, futures) = (Awaited::new(), Vec::from_iter((0..1000).map(Arc::new)));
-        for future in futures.iter().rev() {
-            awaited.add(**future as usize % 2, **future, future);
-        }
-        let mut round = |passed: u64| {
-            let mut polled = Vec::new();
-            awaited.remove_ready(|&marker| {
-                polled.push(marker);
-                marker < passed
-            });
-            polled
-        };
-        assert_eq!(round(0), [0, 1]);
-        assert_eq!(round(3), [0, 2, 4, 1, 3]);
-        drop(futures);
-        assert_eq!(round(3), [0; 0]);
-        assert!(awaited.0.is_empty());
     }
 }

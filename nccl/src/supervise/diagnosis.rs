@@ -3,11 +3,11 @@
 use std::cell::LazyCell;
 use std::time::Duration;
 
+use crate::feature::Features;
 use crate::state::comm_state::CommState;
 use crate::state::history::Record;
 use crate::state::peer_aborts::Notice;
 use crate::types::error::Error;
-use crate::types::rank_names::named;
 
 const CALLS_BEFORE: usize = 5;
 
@@ -73,10 +73,11 @@ pub(crate) fn timeout(state: &CommState, operation: &'static str) -> Error {
     let itself = || format!("{operation} itself; every call launched before it has finished");
     lines.push(format!("stuck call: {}", stuck.unwrap_or_else(itself)));
     lines.extend(position.map(|position| format!("made at {}", records[position].time)));
-    let missing = (state.kernels.peer.get()).map_or_else(Vec::new, |peer| peer.missing_ranks());
-    if !missing.is_empty() {
-        lines.push(format!("{} did not arrive", named(&missing)));
-    }
+    lines.extend(
+        Features::of(state)
+            .iter()
+            .filter_map(|feature| feature.explain()),
+    );
     let before = &records[..position.unwrap_or(if is_stuck { 0 } else { records.len() })];
     if !before.is_empty() {
         lines.push("calls before it:".into());

@@ -78,7 +78,7 @@ pub(crate) fn save(state: &CommState, reason: &str) -> Messages {
 }
 
 /// The file whose presence asks a communicator's other ranks for their histories.
-pub(super) fn request_path(state: &CommState) -> Option<PathBuf> {
+pub(crate) fn request_path(state: &CommState) -> Option<PathBuf> {
     let dir = state.params.settings.history_dir.as_ref()?;
     Some(dir.join(format!(".nccl-failed-{}", state.id())))
 }
@@ -105,7 +105,7 @@ pub(super) fn save_all(failed: &CommState, reason: &str) -> Messages {
 }
 
 /// One that has failed has saved its own, from before its kernels were cancelled.
-pub(super) fn save_healthy(reason: &str, is_wanted: impl Fn(&CommState) -> bool) -> Messages {
+pub(crate) fn save_healthy(reason: &str, is_wanted: impl Fn(&CommState) -> bool) -> Messages {
     let mut messages = Messages::default();
     for state in registry::all().iter().filter(|state| is_wanted(state)) {
         let (_saving, health) = (lock(&state.history.saving), state.health.get());

@@ -2,13 +2,10 @@
 
 use std::sync::Arc;
 
-use super::abort::{
-    ABORT_TIMEOUT, PendingAbort, abort, abort_all, notice_peer_abort, release_graphs,
-};
+use super::abort::{ABORT_TIMEOUT, PendingAbort, abort, abort_all, notice_peer_abort};
 use super::diagnosis;
 use super::locking::lock_handle;
-use crate::ffi::nccl::Status;
-use crate::os::backoff::Backoff;
+use crate::feature::Features;
 use crate::os::deadline::Deadline;
 use crate::os::helper;
 use crate::state::comm_state::{CommState, HandleGuard};
@@ -65,24 +62,21 @@ pub(crate) fn manage<T: Send + 'static>(
     })
 }
 
-/// Waits until NCCL's worker has finished the latest call, which it may not have even after
-/// reporting success. If the communicator dies first, aborting it ends the worker.
+/// Waits for NCCL's worker. If the communicator dies first, aborting it ends the worker.
 pub(crate) fn await_worker(
     state: &CommState,
     guard: &mut HandleGuard<'_>,
     operation: &'static str,
 ) -> Result<()> {
-    let backoff = Backoff::spinning();
-    while state.handle(guard, operation)?.async_status()? == Status::InProgress {
-        if let Err(dead) = state.require_alive(operation)
-            && !state.params.is_borrowed
-        {
-            PendingAbort::new(state, guard).run();
-            return Err(dead);
-        }
-        backoff.pause();
+    let is_alive = || match state.params.is_borrowed {
+        true => Ok(()),
+        false => state.require_alive(operation),
+    };
+    let outcome = state.handle(guard, operation)?.await_worker(is_alive);
+    if let Err(Error::Dead { .. }) = outcome {
+        PendingAbort::new(state, guard).run();
     }
-    Ok(())
+    outcome
 }
 
 pub(crate) fn revoke(state: &Arc<CommState>) -> Result<()> {
@@ -94,8 +88,7 @@ pub(crate) fn revoke(state: &Arc<CommState>) -> Result<()> {
         if !state.health.revoke_in_nccl() {
             return state.require_alive(REVOKE);
         }
-        state.kernels.abort();
-        release_graphs(state);
+        Features::cancel(state);
         handle.revoke()?;
         await_worker(state, guard, REVOKE)
     })
@@ -128,23 +121,8 @@ pub(crate) fn require_sole_use(state: &CommState, operation: &'static str) -> Re
     Err(state.origin(operation).invalid(problem))
 }
 
-/// Frees the memory that was dropped too early, unless the communicator has failed. Its work must
-/// have finished.
-pub(crate) fn free_deferred(
-    state: &CommState,
-    guard: &mut HandleGuard<'_>,
-    operation: &'static str,
-) {
-    for mut memory in state.regions.take_deferred() {
-        let mut deregister = || {
-            state.require_alive(operation)?;
-            await_worker(state, guard, operation)?;
-            memory.deregister(state.handle(guard, operation)?)?;
-            await_worker(state, guard, operation)
-        };
-        let outcome = deregister().inspect_err(|error| log::warn!("{error}"));
-        if outcome.is_err() || !memory.is_idle() {
-            state.regions.defer(memory);
-        }
-    }
+/// The communicator's work must have finished.
+pub(crate) fn tell_idle(state: &CommState, guard: &mut HandleGuard<'_>, operation: &'static str) {
+    (Features::of(state).iter().rev())
+        .for_each(|feature| feature.when_idle(state, guard, operation));
 }

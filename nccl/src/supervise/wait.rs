@@ -6,7 +6,8 @@ use std::time::Duration;
 use super::abort::{ABORT_TIMEOUT, abort, abort_all, abort_if_dead};
 use super::diagnosis::{self, AFTER_A_RANK_LEFT};
 use super::{polling, registry};
-use crate::ffi::cuda;
+use crate::feature::Features;
+use crate::ffi::cuda::{self, DriverResult};
 use crate::os::backoff::Backoff;
 use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
@@ -59,7 +60,7 @@ pub(crate) fn status(state: &Arc<CommState>, operation: &'static str) -> Result<
 pub(crate) struct Wait {
     pub(super) state: Arc<CommState>,
     pub(super) marker: u64,
-    operation: &'static str,
+    pub(super) operation: &'static str,
 }
 
 /// An error, and the communicators that it aborts once somebody is there to receive it.
@@ -128,16 +129,23 @@ impl Wait {
 
     /// Whether the work has finished well. Changes nothing that the user can see.
     pub(super) fn poll(&self) -> Result<bool, Failure> {
+        self.judge(match self.state.process.is_current() {
+            true => polling::refresh(&self.state),
+            false => Ok(()),
+        })
+    }
+
+    /// As [`poll`](Self::poll), once the progress has been `refreshed`.
+    pub(super) fn judge(&self, refreshed: DriverResult<()>) -> Result<bool, Failure> {
         let (state, operation) = (&self.state, self.operation);
         let fatal = |error| Failure {
             error,
             states: [Arc::clone(state)].into(),
         };
         state.require_same_process(operation).map_err(fatal)?;
-        let refreshed = polling::refresh(state);
         // Cancelled kernels look like finished ones, so the reasons to doubt are read afterwards.
         let has_finished = state.progress.has_passed(self.marker);
-        let mismatch = (state.params.settings.check).then(|| state.messages.mismatch(state.rank));
+        let verified = verify(state, operation);
         let rank_left = check_health(state, operation).map_err(|error| match error {
             Error::Revoked { .. } => Failure {
                 error,
@@ -146,11 +154,8 @@ impl Wait {
             _ => fatal(error),
         })?;
         refreshed.map_err(|error| fatal(state.origin(operation).cuda(error)))?;
-        if let Some(calls) = mismatch.flatten() {
-            let origin = state.origin(operation);
-            return Err(fatal(Error::Mismatch { origin, calls }));
-        }
-        let others = self.check_replays(has_finished)?;
+        verified.map_err(fatal)?;
+        let others = self.check_linked(has_finished)?;
         if has_finished {
             return Ok(true);
         }
@@ -176,25 +181,19 @@ impl Wait {
         Err(Failure { error, states })
     }
 
-    /// A replay is right only if all of its communicators are healthy. Returns the others.
-    fn check_replays(&self, has_finished: bool) -> Result<Vec<Arc<CommState>>, Failure> {
-        let links = lock(&self.state.replayed_with).clone();
+    /// The work is right only if the communicators that it is linked to are healthy. Returns those.
+    fn check_linked(&self, has_finished: bool) -> Result<Vec<Arc<CommState>>, Failure> {
+        let links = lock(&self.state.linked).clone();
         let others = Vec::from_iter(links.into_iter().map(|(other, _)| other));
         for other in &others {
-            let mismatch = other
-                .messages
-                .mismatch(other.rank)
-                .map(|calls| Error::Mismatch {
-                    origin: other.origin(self.operation),
-                    calls,
-                });
-            if let Some(error) = check_health(other, self.operation).err().or(mismatch) {
+            let verified = verify(other, self.operation);
+            if let Err(error) = check_health(other, self.operation).and(verified) {
                 let states = [Arc::clone(&self.state), Arc::clone(other)].into();
                 return Err(Failure { error, states });
             }
         }
         if has_finished && !others.is_empty() {
-            lock(&self.state.replayed_with).retain(|(_, marker)| *marker > self.marker);
+            lock(&self.state.linked).retain(|(_, marker)| *marker > self.marker);
         }
         Ok(others)
     }
@@ -211,6 +210,10 @@ fn overdue_on_same_gpu(state: &Arc<CommState>) -> Vec<Arc<CommState>> {
     let mut all = registry::all();
     all.retain(|other| (Arc::ptr_eq(other, state) || is_neighbour(other)) && other.is_overdue());
     all
+}
+
+fn verify(state: &CommState, operation: &'static str) -> Result<()> {
+    (Features::of(state).iter()).try_for_each(|feature| feature.verify(state.origin(operation)))
 }
 
 /// Every known reason to distrust the communicator's results. A rank that left with no work in

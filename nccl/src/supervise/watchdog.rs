@@ -3,13 +3,9 @@
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
-use std::thread;
 use std::time::Duration;
 
-use once_cell::sync::OnceCell;
-
 use super::abort::abort_all;
-use super::polling::TICK;
 use super::registry::{self, REACTION_TIME};
 use super::{diagnosis, history_file};
 use crate::os::deadline::Deadline;
@@ -17,7 +13,7 @@ use crate::os::{exit, helper};
 use crate::state::comm_state::CommState;
 use crate::state::health::Teardown;
 use crate::state::settings::Watchdog;
-use crate::types::error::{Error, Result};
+use crate::types::error::Error;
 
 /// What `timeout(1)` exits with.
 const EXIT_STATUS: i32 = 124;
@@ -27,28 +23,20 @@ fn grace(timeout: Duration) -> Duration {
     (timeout / 4).clamp(Duration::from_millis(500), Duration::from_secs(5))
 }
 
-/// Starts the thread, if it is needed and not running yet.
-pub(crate) fn start(watchdog: Watchdog) -> Result<()> {
-    static STARTED: OnceCell<()> = OnceCell::new();
-    if watchdog != Watchdog::Off {
-        STARTED.get_or_try_init(|| helper::spawn("nccl-watchdog", act_on_stalls).map(drop))?;
-    }
-    Ok(())
-}
-
-fn act_on_stalls() {
-    let mut reported: Vec<Weak<CommState>> = Vec::new();
-    loop {
-        thread::sleep(TICK);
-        let mut stuck = registry::all();
-        stuck.retain(|state| state.params.settings.watchdog != Watchdog::Off && is_stuck(state));
-        for state in &stuck {
-            if !(reported.iter()).any(|known| known.as_ptr() == Arc::as_ptr(state)) {
-                act(state);
-            }
+/// Acts on those of `all` that are stuck, unless they are `known` to be, and returns them.
+pub(super) fn watch(all: &[Arc<CommState>], known: &[Weak<CommState>]) -> Vec<Weak<CommState>> {
+    let is_watched = |state: &&Arc<CommState>| state.params.settings.watchdog != Watchdog::Off;
+    let stuck = Vec::from_iter(
+        all.iter()
+            .filter(is_watched)
+            .filter(|state| is_stuck(state)),
+    );
+    for state in &stuck {
+        if !(known.iter()).any(|known| known.as_ptr() == Arc::as_ptr(state)) {
+            act(state);
         }
-        reported = stuck.iter().map(Arc::downgrade).collect();
     }
+    stuck.into_iter().map(Arc::downgrade).collect()
 }
 
 fn is_stuck(state: &CommState) -> bool {

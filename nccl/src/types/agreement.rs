@@ -1,5 +1,4 @@
 //! Whether the ranks agree, and who differs if not.
-#![allow(dead_code)]
 
 use std::collections::HashMap;
 use std::fmt::Display;

@@ -10,8 +10,7 @@ use crate::{ROLE, Report, binary, embedded, needs_the_checkout, on_loopback};
 
 pub fn register(suite: &mut Suite) {
     suite.test("a_healthy_machine_passes", a_healthy_machine_passes);
-    (suite.test("a_recent_nccl_has_no_finding", a_recent_nccl_has_no_finding))
-        .needs_nccl(nccl::Version::new(2, 30, 7));
+    suite.test("the_loaded_nccl_is_judged", the_loaded_nccl_is_judged);
     suite.test(
         "a_job_is_tested_across_its_ranks",
         a_job_is_tested_across_its_ranks,
@@ -31,7 +30,7 @@ pub fn register(suite: &mut Suite) {
             "a_healthy_job_passes_under_mpirun",
             a_healthy_job_passes_under_mpirun,
         ),
-        ("a_data_fault_is_a_warning", a_data_fault_is_a_warning),
+        ("workarounds_are_listed", workarounds_are_listed),
         ("ranks_that_differ_are_named", ranks_that_differ_are_named),
         ("our_kernels_sizes_are_shown", our_kernels_sizes_are_shown),
         ("a_truncated_nccl_is_named", a_truncated_nccl_is_named),
@@ -78,9 +77,14 @@ fn a_healthy_machine_passes() -> Result {
     Ok(())
 }
 
-fn a_recent_nccl_has_no_finding() -> Result {
+fn the_loaded_nccl_is_judged() -> Result {
     let report = Report::of(&mut embedded()?)?;
-    report.expect("library", "ok", &["(chosen)", r#""chosen":true"#]);
+    let library = report.checks().find(|check| check["name"] == "library");
+    let version = library.and_then(|check| check["data"]["version"].as_str());
+    let version: nccl::Version = version.ok_or("no version")?.parse()?;
+    let gives_up_windows = matches!(version.minor(), 27 | 28);
+    let status = if gives_up_windows { "warning" } else { "ok" };
+    report.expect("library", status, &["(chosen)", r#""chosen":true"#]);
     Ok(())
 }
 
@@ -216,12 +220,13 @@ fn an_old_nccl_is_described() -> Result {
     Ok(())
 }
 
-fn a_data_fault_is_a_warning() -> Result {
-    let report = Report::of(embedded()?.env("NCCL_EMULATOR_VERSION", "2.15.1"))?;
-    report.expect(
+fn workarounds_are_listed() -> Result {
+    let of = |version| Report::of(embedded()?.env("NCCL_EMULATOR_VERSION", version));
+    of("2.15.1")?.expect("library", "ok", &["MisalignedLl128"]);
+    of("2.28.9")?.expect(
         "library",
         "warning",
-        &["wrong data", "LL128", "2.15.5 or later"],
+        &["a window acts as registered memory", "2.29.2 or later"],
     );
     Ok(())
 }

@@ -7,6 +7,15 @@ use serde_json::json;
 
 use super::gpus::Gpu;
 use super::report::{Check, counted};
+use table::{Fault, TABLE};
+
+// Only a communicator has what decides which of its release's faults it meets.
+#[allow(dead_code)]
+#[path = "../../workarounds/table.rs"]
+mod table;
+#[allow(dead_code)]
+#[path = "../../workarounds/variables.rs"]
+mod variables;
 
 /// The first release with code for each major compute capability, newest first.
 const FIRST_SUPPORT: [(i32, Version); 2] =
@@ -42,12 +51,21 @@ pub fn found(survey: &Survey, loaded: &Result<&Library, LoadError>, gpus: &[Gpu]
     let version = library.version();
     let check = check(format!("NCCL {version} at {}", library.path().display()))
         .data("version", version.to_string());
-    let check = version.data_faults().fold(check, |check, (when, fixed)| {
-        check.warning(
-            format!("NCCL {version} can give wrong data {when}"),
-            format!("set NCCL_RS_LIBRARY to a libnccl.so.2 of version {fixed} or later"),
-        )
-    });
+    let faults = TABLE
+        .iter()
+        .map(|row| row.fault)
+        .filter(|fault| fault.is_in(version));
+    let names = Vec::from_iter(faults.map(|fault| format!("{fault:?}")));
+    let mut check = check
+        .details([format!(
+            "faults that this crate works around: {}",
+            names.join(", ")
+        )])
+        .data("workarounds", names);
+    if Fault::WindowKernels.is_in(version) {
+        let fix = "to use them, set NCCL_RS_LIBRARY to a libnccl.so.2 of version 2.29.2 or later";
+        check = check.warning(Fault::WindowKernels.explain(version), fix);
+    }
     let needs = |gpu: &Gpu| {
         let (_, first) = FIRST_SUPPORT
             .iter()

@@ -7,7 +7,7 @@ use std::path::Path;
 pub use self::format::Site;
 use self::format::{Header, Row};
 
-#[path = "../../../profile/format.rs"]
+#[path = "../../../diagnostics/profile/format.rs"]
 mod format;
 
 const LONGEST_LINE: u64 = 1 << 16;

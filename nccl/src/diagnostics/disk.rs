@@ -1,0 +1,71 @@
+//! The thread that writes a communicator's profile, and its history when another rank has failed. It
+//! is not the one that polls, which a slow disk must not hold up.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::profile::Profile;
+use crate::feature::Features;
+use crate::ffi::cuda;
+use crate::os::folder::check_writable;
+use crate::os::{exit, helper};
+use crate::state::comm_state::CommState;
+use crate::state::settings::Settings;
+use crate::supervise::history_file::{request_path, save_healthy};
+use crate::supervise::polling::{self, TICK};
+use crate::types::error::Result;
+
+const PROFILE_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Every rank of a job looks into one folder.
+const FOLDER_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Whether the folder can be written, if there is one. A job can run without.
+pub(crate) fn check_folder(settings: &Settings) -> bool {
+    let Some(dir) = &settings.history_dir else {
+        if settings.history_on_signal {
+            log::warn!("a signal will save no call history, since NCCL_RS_HISTORY_DIR is not set");
+        }
+        return true;
+    };
+    let warn = |error: &_| log::warn!("no call history can be saved in {}: {error}", dir.display());
+    check_writable(dir).inspect_err(warn).is_ok()
+}
+
+/// If the communicator has a folder for either.
+pub(crate) fn start(state: &Arc<CommState>) -> Result<()> {
+    let (settings, own) = (&state.params.settings, Arc::downgrade(state));
+    let interval = match (&settings.profile_dir, &settings.history_dir) {
+        (Some(_), _) => PROFILE_INTERVAL,
+        (None, Some(_)) => TICK,
+        (None, None) => return Ok(()),
+    };
+    let request = request_path(state).map(|path| (path, state.id()));
+    helper::spawn("nccl-disk", move || write(&own, interval, request)).map(drop)
+}
+
+fn write(state: &Weak<CommState>, interval: Duration, mut request: Option<(PathBuf, String)>) {
+    let mut looked = Instant::now();
+    let write_profile = || {
+        let state = state.upgrade()?;
+        if let Some(profile) = Features::find::<Profile>(&state) {
+            // Waits and the watchdog report a fault of the GPU.
+            let _ = polling::refresh(&state).and_then(|()| cuda::bind(&state.context));
+            profile.write_until(state.progress.passed());
+        }
+        Some(state.health.is_ready())
+    };
+    while let Some(is_ready) = exit::unless_exiting(write_profile).flatten() {
+        if is_ready && looked.elapsed() >= FOLDER_INTERVAL {
+            looked = Instant::now();
+            if let Some((_, id)) = request.take_if(|(path, _)| path.exists()) {
+                save_healthy(&format!("communicator {id} failed on another rank"), |_| {
+                    true
+                })
+                .log();
+            }
+        }
+        std::thread::sleep(interval);
+    }
+}

@@ -1,0 +1,6 @@
+//! Finding out what went wrong or slowly: checking mode, the profile, and histories on request.
+
+pub(crate) mod checking;
+pub(crate) mod disk;
+mod messages;
+pub(crate) mod profile;

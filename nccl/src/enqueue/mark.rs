@@ -1,0 +1,56 @@
+//! Following a launch with a marker in each of its streams.
+
+use super::check::bind;
+use super::failure::wait_for_streams;
+use crate::feature::Features;
+use crate::feature::entry::{Marker, StreamBatch};
+use crate::types::error::{Error, Result};
+
+/// Places the markers however the launch ends. Their handles are locked.
+pub(super) struct MarkGuard<'l, 'e> {
+    batches: &'l [StreamBatch<'e>],
+    has_features: bool,
+}
+
+impl<'l, 'e> MarkGuard<'l, 'e> {
+    #[inline(always)]
+    pub(super) fn new(batches: &'l [StreamBatch<'e>], has_features: bool) -> Self {
+        Self {
+            batches,
+            has_features,
+        }
+    }
+
+    /// Marks every stream even if one fails.
+    #[inline(always)]
+    pub(super) fn mark(self, has_launched: bool) -> Result<(), Box<Error>> {
+        std::mem::ManuallyDrop::new(self).mark_all(has_launched)
+    }
+
+    #[inline(always)]
+    fn mark_all(&self, has_launched: bool) -> Result<(), Box<Error>> {
+        let mut outcome = Ok(());
+        for batch in self.batches.iter().filter(|batch| !batch.is_capturing) {
+            let mut marker = Marker::new(batch, has_launched);
+            let mut placed = bind(self.batches, batch.target);
+            if placed.is_ok() {
+                if self.has_features {
+                    let features = Features::of(batch.state()).iter().rev();
+                    features.for_each(|feature| feature.mark(&mut marker));
+                }
+                placed = marker.place(None).map(drop);
+            }
+            outcome = outcome.and(placed.map_err(|error| batch.failed(error).into()));
+        }
+        outcome
+    }
+}
+
+impl Drop for MarkGuard<'_, '_> {
+    /// Only a panic gets here, and then nobody else will wait.
+    fn drop(&mut self) {
+        if self.mark_all(true).is_err() {
+            wait_for_streams(self.batches);
+        }
+    }
+}

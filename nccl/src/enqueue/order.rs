@@ -1,0 +1,72 @@
+//! Giving a launch its place among its communicators' calls.
+
+use std::sync::Arc;
+
+use super::storage::List;
+use crate::feature::entry::{Entry, StreamBatch};
+use crate::state::comm_state::HandleGuard;
+use crate::supervise::locking::lock_handle;
+use crate::types::error::Result;
+
+/// Locks the handles, and notes the calls in the histories.
+#[inline(always)]
+pub(super) fn order<'e>(
+    entries: &[Entry<'e, '_>],
+    batches: &[StreamBatch<'e>],
+    locks: &mut impl List<HandleGuard<'e>>,
+) -> Result<()> {
+    for batch in batches {
+        if !locks.last().is_some_and(|lock| lock.guards(batch.state())) {
+            match batch.state().try_lock_handle() {
+                Some(lock) => locks.push(lock),
+                None => locks.push(lock_handle(batch.state(), batch.name)?),
+            }
+        }
+        batch.state().require_ready(batch.name)?;
+    }
+    for entry in entries {
+        let state = &entry.target.state;
+        let is_logged = |batch: &StreamBatch<'_>| {
+            batch.sequence.get().is_some() && Arc::ptr_eq(batch.state(), state)
+        };
+        let joins_group = batches.iter().any(is_logged);
+        let log = || (state.history).push(entry.signature, entry.location, joins_group);
+        let sequence = entry.sequence.unwrap_or_else(log);
+        if let Some(batch) = batches.iter().find(|batch| batch.holds(entry.target)) {
+            batch.sequence.set(batch.sequence.get().or(Some(sequence)));
+            if batch.is_capturing && !entry.signature.is_collective() {
+                state.history.stop_counting_messages();
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Takes the calls out of the histories again. The handles are still locked.
+#[cold]
+pub(super) fn forget_refused(entries: &[Entry<'_, '_>]) {
+    let logged = entries.iter().filter(|entry| entry.sequence.is_none());
+    (logged.rev()).for_each(|entry| entry.target.state.history.pop(entry.signature));
+}
+
+/// While it exists, waits and the watchdog know that a thread is in this launch.
+pub(super) struct Launching<'l, 'e>(&'l [StreamBatch<'e>]);
+
+impl<'l, 'e> Launching<'l, 'e> {
+    #[inline(always)]
+    pub(super) fn new(batches: &'l [StreamBatch<'e>], is_on_helper: bool) -> Self {
+        let has_deadline = batches.iter().all(|batch| batch.target.has_deadline);
+        for batch in batches {
+            let sequence = batch.sequence.get().unwrap_or_default();
+            (batch.state().progress).enter_launch(sequence, is_on_helper, has_deadline);
+        }
+        Self(batches)
+    }
+}
+
+impl Drop for Launching<'_, '_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        (self.0.iter()).for_each(|batch| batch.state().progress.leave_launch());
+    }
+}

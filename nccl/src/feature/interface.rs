@@ -1,0 +1,145 @@
+//! The points at which the core calls a feature.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::entry::{Entry, Launch, Marker, StreamBatch};
+use super::temporaries::Temporaries;
+use crate::ffi::cuda::{DriverResult, Span};
+use crate::state::comm_state::{CommState, HandleGuard};
+use crate::types::error::{Origin, Result};
+
+/// The stages of a launch that follow its check.
+pub(crate) type Rest<'r, 'e, 'a> = &'r mut dyn FnMut(&mut [Entry<'e, 'a>]) -> Result<()>;
+
+/// What a communicator has beyond plain calls.
+///
+/// The first five methods are a launch's, in its order. They are called only once some feature has
+/// [joined](Features::join_launches), or for a call that may need staging, and then for all features.
+pub(crate) trait Feature: Any + Send + Sync {
+    /// After the check, once for each batch, and with nothing locked. It may refuse the launch, make
+    /// launches of its own first, and hold things until `rest` has returned.
+    fn around<'e, 'a>(
+        &self,
+        entries: &mut [Entry<'e, 'a>],
+        _batch: &StreamBatch<'e>,
+        rest: Rest<'_, 'e, 'a>,
+    ) -> Result<()> {
+        rest(entries)
+    }
+
+    /// May give NCCL temporary memory in place of a buffer.
+    ///
+    /// # Safety
+    /// The buffers are `entry`'s, and stay acquired until `temporaries` has copied back. An
+    /// all-to-all in place has its one buffer twice.
+    unsafe fn stage<'e>(
+        &self,
+        _entry: &Entry<'e, '_>,
+        _batch: &StreamBatch<'e>,
+        _buffers: &mut [Span],
+        _temporaries: &mut Temporaries<'e>,
+    ) -> DriverResult<()> {
+        Ok(())
+    }
+
+    /// Just before the kernels. An error refuses the launch, unless it is NCCL's.
+    fn before(&self, _: &Launch<'_, '_, '_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Once they are in their streams. An error aborts the communicator.
+    fn after(&self, _: &Launch<'_, '_, '_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// However the launch has gone, unless it is captured.
+    fn mark(&self, _: &mut Marker<'_, '_>) {}
+
+    /// Says why a wait must not vouch for the work that has finished.
+    fn verify(&self, _: Origin) -> Result<()> {
+        Ok(())
+    }
+
+    /// A line for the diagnosis of a timeout.
+    fn explain(&self) -> Option<String> {
+        None
+    }
+
+    /// The work has finished and the handle is locked, at a resume or a close.
+    fn when_idle(&self, _: &CommState, _: &mut HandleGuard<'_>, _operation: &'static str) {}
+
+    /// NCCL is about to abort, revoke or destroy the communicator, so nothing of the feature's may
+    /// go on waiting for a peer or hold NCCL up. The ranks on this host have been told.
+    fn cancel(&self, _: &CommState) {}
+
+    /// The communicator has ended.
+    ///
+    /// # Safety
+    /// So have its kernels, there will be no others, and their context is current.
+    unsafe fn release(&self, _: &CommState) {}
+}
+
+static JOINING_ALL: AtomicUsize = AtomicUsize::new(0);
+
+/// A communicator's features. Those that begin something come in this order, and those that end it
+/// in the reverse.
+pub(crate) struct Features(pub Vec<Arc<dyn Feature>>);
+
+impl Features {
+    #[inline]
+    pub(crate) fn of(state: &CommState) -> &[Arc<dyn Feature>] {
+        (state.features.downcast_ref()).map_or(&[], |Self(all)| all)
+    }
+
+    pub(crate) fn find<F: Feature>(state: &CommState) -> Option<&F> {
+        (Self::of(state).iter()).find_map(|feature| (&**feature as &dyn Any).downcast_ref())
+    }
+
+    /// For those that every communicator has.
+    pub(crate) fn get<F: Feature>(state: &CommState) -> &F {
+        Self::find(state).expect("every communicator has it")
+    }
+
+    pub(crate) fn cancel(state: &CommState) {
+        (Self::of(state).iter().rev()).for_each(|feature| feature.cancel(state));
+    }
+
+    /// Does nothing unless the handle has been taken and the work has ended.
+    pub(crate) fn release(state: &CommState) {
+        if state.unguarded_handle().is_null()
+            && state.progress.unfinished_call().is_none()
+            && state.bind("close").is_ok()
+        {
+            // SAFETY: no launch is made without the handle, and each earlier one has finished. A
+            // framework has promised that its replays have too.
+            (Self::of(state).iter().rev()).for_each(|feature| unsafe { feature.release(state) });
+        }
+    }
+
+    /// From now on the features have a part in every launch of `state`, and of the communicators that
+    /// share its resources.
+    pub(crate) fn join_launches(state: &CommState) {
+        (state.params.resources.has_features).store(true, Ordering::Relaxed);
+    }
+
+    /// The same for all communicators, for as long as the result is kept.
+    pub(crate) fn join_all_launches() -> impl Drop {
+        struct Joined;
+        impl Drop for Joined {
+            fn drop(&mut self) {
+                JOINING_ALL.fetch_sub(1, Ordering::Relaxed);
+            }
+        }
+        JOINING_ALL.fetch_add(1, Ordering::Relaxed);
+        Joined
+    }
+
+    #[inline(always)]
+    pub(crate) fn have_joined(state: &CommState) -> bool {
+        (state.params.resources.has_features).load(Ordering::Relaxed)
+            | (JOINING_ALL.load(Ordering::Relaxed) > 0)
+    }
+}

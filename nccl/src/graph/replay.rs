@@ -1,0 +1,231 @@
+//! A graph that owns its buffers.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::CudaStream;
+
+use super::buffers::{GraphBuffers, outputs};
+use super::feature::{GraphSlot, Graphs};
+use super::recorder::Recorder;
+use super::recording::{span_of, with_recording};
+use crate::comm::Comm;
+use crate::enqueue::check::check_eager_target;
+use crate::enqueue::launch::enqueue;
+use crate::feature::Features;
+use crate::feature::entry::Entry;
+use crate::ffi::cuda::{self, PrivateStream};
+use crate::ffi::graph::Capture;
+use crate::ffi::nccl::Status;
+use crate::operations::call::Enqueue;
+use crate::operations::launch_args::LaunchArgs;
+use crate::operations::signature::{Kind, Peers, Signature};
+use crate::os::mutex::lock;
+use crate::types::buffer::Operand;
+use crate::types::digest::Digest;
+use crate::types::error::Result;
+
+const RECORD: &str = Kind::Record.name();
+const REPLAY: &str = Kind::Replay.name();
+
+/// A sequence of calls in a CUDA graph, together with the buffers that they use.
+///
+/// It owns those buffers and keeps its communicators alive, so no order of drops can make a replay
+/// reach freed memory. Replays have the communicator's deadline, and go on the stream of the handle
+/// that the graph was made from.
+///
+/// ```no_run
+/// use nccl::{Comm, Graph, MemoryKind, ReduceOp};
+///
+/// # fn example(comm: &Comm) -> nccl::Result<()> {
+/// let x = comm.alloc::<f32>(4, MemoryKind::Window)?;
+/// let all = comm.alloc::<f32>(4 * comm.size(), MemoryKind::Window)?;
+/// let mut graph = Graph::new(comm, (x, all));
+/// graph.record(|recorder, (mut x, mut all)| {
+///     recorder.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+///     recorder.all_gather(&x, &mut all)
+/// })?;
+/// for step in 0..100 {
+///     comm.stream().memcpy_htod(&[step as f32; 4], &mut graph.views_mut().0)?;
+///     graph.replay()?;
+/// }
+/// comm.synchronize()
+/// # }
+/// ```
+pub struct Graph<B> {
+    // Dropped in this order, since NCCL's teardown waits for the graph.
+    recorded: Option<Recorded>,
+    streams: BufferStreams,
+    buffers: B,
+    comm: Comm,
+}
+
+/// Dropped just before the buffers, which lets that happen on any thread.
+struct BufferStreams(Vec<Arc<CudaStream>>);
+
+impl Drop for BufferStreams {
+    fn drop(&mut self) {
+        for stream in &self.0 {
+            stream.context().record_err(cuda::prepare_free(stream));
+        }
+    }
+}
+
+struct Recorded {
+    slot: Arc<GraphSlot>,
+    /// Each communicator in the graph, on the graph's stream, with what a replay is to it. The
+    /// graph's own comes first.
+    members: Vec<(Comm, Signature)>,
+}
+
+/// Makes each member's waits answer for the others, until one has vouched for this replay.
+fn link(members: &[(Comm, Signature)]) {
+    let states = || members.iter().map(|(comm, _)| &comm.target.state);
+    for state in states() {
+        let (marker, mut links) = (state.progress.placed(), lock(&state.linked));
+        for other in states().filter(|other| !Arc::ptr_eq(other, state)) {
+            links.retain(|(known, _)| !Arc::ptr_eq(known, other));
+            links.push((Arc::clone(other), marker));
+        }
+    }
+}
+
+impl Enqueue for GraphSlot {
+    fn enqueue(&self, args: &LaunchArgs) -> Result<Status> {
+        let (origin, mut slot) = (args.caller.origin, lock(self));
+        let ended = || origin.invalid("the communicator has ended");
+        // SAFETY: the graph refers to its own buffers, which are acquired, and to its
+        // communicators, which are locked. The recorder's unsafe calls vouched for anything else.
+        let launched = unsafe { slot.as_mut().ok_or_else(ended)?.launch(args.stream.cast()) };
+        launched
+            .map(|()| Status::Done)
+            .map_err(|error| origin.cuda(error))
+    }
+}
+
+impl<B: GraphBuffers> Graph<B> {
+    /// A graph that owns `buffers` and has recorded nothing yet.
+    pub fn new(comm: &Comm, mut buffers: B) -> Self {
+        let mut streams = Vec::from_iter(
+            outputs(&mut buffers)
+                .iter()
+                .filter_map(Operand::stream)
+                .cloned(),
+        );
+        streams.dedup();
+        Self {
+            recorded: None,
+            streams: BufferStreams(streams),
+            buffers,
+            comm: comm.clone(),
+        }
+    }
+
+    /// Records the calls that `calls` makes on its [`Recorder`], and launches none of them. It is
+    /// as collective as they are. What was recorded before is replaced.
+    ///
+    /// # Errors
+    /// Those of `calls`, or if a buffer is on another GPU. The graph then holds what it held before.
+    /// Meanwhile, a call on the graph's buffers that is not made on a recorder is refused.
+    pub fn record(
+        &mut self,
+        calls: impl for<'a> FnOnce(&Recorder, B::ViewsMut<'a>) -> Result<()>,
+    ) -> Result<()> {
+        let state = &self.comm.target.state;
+        let failed = |error| state.origin(RECORD).cuda(error);
+        check_eager_target(&self.comm.target, RECORD)?;
+        let (owned, validator) = (outputs(&mut self.buffers), state.validator(Kind::Record));
+        (owned.iter()).try_for_each(|buffer| validator.buffer("buffers", buffer, None))?;
+        let stream = PrivateStream::new().map_err(failed)?;
+        let spans = Vec::from_iter(owned.iter().map(span_of));
+        drop(owned);
+        let (recorder, executable) = with_recording(stream, spans, |recording| {
+            let recorder = Recorder::new(&self.comm, recording);
+            let capture = Capture::begin(recording.stream.get()).map_err(failed)?;
+            calls(&recorder, self.buffers.views_mut())?;
+            Result::<_>::Ok((
+                recorder,
+                cuda::bind(&state.context).and_then(|()| capture.finish()),
+            ))
+        })?;
+        let members = std::mem::take(&mut *lock(&recorder.members));
+        let slot = Arc::new(Mutex::new(Some(executable.map_err(failed)?)));
+        for member in &members {
+            Features::get::<Graphs>(&member.target.state).add(&slot);
+            // An abort that came before the line above is waiting for this graph.
+            check_eager_target(&member.target, RECORD)?;
+        }
+
+        let with_signature = |member: Comm| {
+            let mut signature = Signature::of(Kind::Replay);
+            if recorder.recording.has_collectives(&member.target.state) {
+                signature.count = Some(member.count(Digest::of(RECORD.as_bytes())));
+            } else {
+                signature.peers = Peers::Unknown;
+            }
+            (member, signature)
+        };
+        let members = members.into_iter().map(with_signature).collect();
+        self.recorded = Some(Recorded { slot, members });
+        Ok(())
+    }
+
+    /// Launches the recorded calls on the buffers as they are now. All ranks that take part in
+    /// them replay too, each from a thread of its own.
+    ///
+    /// # Errors
+    /// If nothing was recorded, or as [`Comm::run`].
+    #[track_caller]
+    pub fn replay(&mut self) -> Result<()> {
+        let (target, location) = (&self.comm.target, Location::caller());
+        let Some(Recorded { slot, members }) = &self.recorded else {
+            let origin = target.state.origin(REPLAY);
+            return Err(origin.invalid("nothing is recorded. Call `record` first"));
+        };
+        check_eager_target(target, REPLAY)?;
+        let buffers = &mut outputs(&mut self.buffers);
+        let own = Entry::new(target, &members[0].1, buffers, &**slot, location);
+        if members.len() == 1 {
+            return enqueue(&mut [own]);
+        }
+        // The others launch nothing, but are locked, checked, logged and watched.
+        let nothing = |_: &LaunchArgs| Ok(Status::Done);
+        let mut entries = vec![own];
+        for (member, signature) in &members[1..] {
+            entries.push(Entry::new(
+                &member.target,
+                signature,
+                &mut [],
+                &nothing,
+                location,
+            ));
+        }
+        enqueue(&mut entries).map(|()| link(members))
+    }
+
+    /// The buffers, to read between replays.
+    pub fn buffers(&self) -> &B {
+        &self.buffers
+    }
+
+    /// A view of each buffer, to write between replays.
+    pub fn views_mut(&mut self) -> B::ViewsMut<'_> {
+        self.buffers.views_mut()
+    }
+
+    /// Gives the buffers back. Replays that were launched still finish.
+    pub fn into_buffers(self) -> B {
+        drop((self.recorded, self.comm, self.streams));
+        self.buffers
+    }
+}
+
+impl<B: fmt::Debug> fmt::Debug for Graph<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph")
+            .field("is_recorded", &self.recorded.is_some())
+            .field("buffers", &self.buffers)
+            .finish_non_exhaustive()
+    }
+}

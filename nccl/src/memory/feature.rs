@@ -1,0 +1,127 @@
+//! The part that memory has in a communicator's launches and in its end.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use cudarc::driver::CudaContext;
+
+use super::regions::Regions;
+use super::staging;
+use crate::feature::entry::{Entry, Launch, StreamBatch};
+use crate::feature::temporaries::Temporaries;
+use crate::feature::{Feature, Features, Rest};
+use crate::ffi::cuda::{DriverResult, Span};
+use crate::ffi::module::{Kernel, Module};
+use crate::state::comm_state::{CommState, HandleGuard};
+use crate::state::health::Health;
+use crate::supervise::management::await_worker;
+use crate::types::error::Result;
+use crate::workarounds::{Fault, Workarounds};
+
+static EMPTY: Module<1> = Module::new(
+    ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry nccl_rs_empty() { ret; }\n\0",
+    [c"nccl_rs_empty"],
+);
+
+pub(crate) struct Memory {
+    pub regions: Regions,
+    /// This rank has made its first one-sided call.
+    pub(super) has_signalled: AtomicBool,
+    /// It starts only once the kernel before it has ended, so a window kernel can start no sooner.
+    empty_kernel: Option<Kernel>,
+}
+
+impl Memory {
+    pub(crate) fn new(context: &Arc<CudaContext>, workarounds: Workarounds) -> DriverResult<Self> {
+        let is_needed = workarounds.has(Fault::WindowKernelsStartEarly);
+        let empty_kernel = is_needed.then(|| EMPTY.load(context)).transpose()?;
+        Ok(Self {
+            regions: Regions::default(),
+            has_signalled: AtomicBool::new(false),
+            empty_kernel: empty_kernel.map(|[kernel]| kernel),
+        })
+    }
+
+    pub(crate) fn of(state: &CommState) -> &Self {
+        Features::get(state)
+    }
+
+    /// Frees the memory that was dropped earlier, if `is_chosen` given its number as a window, and
+    /// unless the communicator has failed. Its work must have finished.
+    pub(super) fn free_deferred(
+        &self,
+        state: &CommState,
+        guard: &mut HandleGuard<'_>,
+        operation: &'static str,
+        is_chosen: impl Fn(Option<usize>) -> bool,
+    ) {
+        for mut memory in self.regions.take_deferred(is_chosen) {
+            let mut deregister = || {
+                state.require_alive(operation)?;
+                await_worker(state, guard, operation)?;
+                memory.deregister(state.handle(guard, operation)?)?;
+                await_worker(state, guard, operation)
+            };
+            let outcome = deregister().inspect_err(|error| log::warn!("{error}"));
+            if outcome.is_err() || !memory.is_idle() {
+                self.regions.defer(memory);
+            }
+        }
+    }
+}
+
+impl Feature for Memory {
+    fn around<'e, 'a>(
+        &self,
+        entries: &mut [Entry<'e, 'a>],
+        batch: &StreamBatch<'e>,
+        rest: Rest<'_, 'e, 'a>,
+    ) -> Result<()> {
+        let is_zero_copy =
+            |entry: &&Entry<'_, '_>| entry.target.is_zero_copy && batch.holds(entry.target);
+        (entries.iter().filter(is_zero_copy))
+            .try_for_each(|entry| staging::check_zero_copy(entry, &self.regions))?;
+        rest(entries)
+    }
+
+    unsafe fn stage<'e>(
+        &self,
+        entry: &Entry<'e, '_>,
+        batch: &StreamBatch<'e>,
+        buffers: &mut [Span],
+        temporaries: &mut Temporaries<'e>,
+    ) -> DriverResult<()> {
+        // SAFETY: the contract is the same.
+        unsafe {
+            staging::stage(
+                entry,
+                batch.is_capturing,
+                &self.regions,
+                buffers,
+                temporaries,
+            )
+        }
+    }
+
+    fn before(&self, launch: &Launch<'_, '_, '_>) -> Result<()> {
+        let has_window = |(entry, buffers): (_, &[Span])| {
+            let used = &buffers[..staging::summed_or_gathered(entry).0];
+            used.iter()
+                .any(|buffer| self.regions.is_window(buffer.address))
+        };
+        let Some(kernel) = self.empty_kernel.filter(|_| launch.calls().any(has_window)) else {
+            return Ok(());
+        };
+        // SAFETY: it has no parameters, and touches no memory.
+        unsafe { kernel.launch((1, 1), 1, &mut [], launch.batch.target.stream()) }
+            .map_err(|error| launch.batch.failed(error))
+    }
+
+    fn when_idle(&self, state: &CommState, guard: &mut HandleGuard<'_>, operation: &'static str) {
+        let is_closed = matches!(state.health.get(), Health::Closed { .. });
+        let keeps_windows = state.workarounds.has(Fault::CopyEngineWindow) && !is_closed;
+        self.free_deferred(state, guard, operation, |window| {
+            window.is_none() || !keeps_windows
+        });
+    }
+}

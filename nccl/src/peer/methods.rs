@@ -1,0 +1,89 @@
+//! The options, the query and the operation of this crate's own all-reduce.
+
+use super::norm::AllReduceAddRmsNorm;
+use crate::comm::{Comm, CommBuilder};
+use crate::types::buffer::{Buffer, BufferMut};
+use crate::types::error::Result;
+use crate::types::paths::{AllReducePath, AllReducePaths};
+
+/// This crate's own all-reduce. All ranks must be this crate's, and choose alike.
+impl CommBuilder {
+    /// Whether small sums of f32, f16 and bf16 run in this crate's kernel, where that is faster.
+    ///
+    /// It needs 2 to 8 ranks on one host, Ampere and NCCL 2.29.2. The ranks test the kernel and time
+    /// it as they make the communicator, and otherwise all use NCCL:
+    /// [`Comm::all_reduce_paths`] tells. It takes 34 MiB of each GPU.
+    ///
+    /// The default is `NCCL_RS_LOW_LATENCY`, or else on only with
+    /// [`reproducible`](Self::reproducible) or [`force_path`](Self::force_path).
+    pub fn low_latency(mut self, low_latency: bool) -> Self {
+        self.choices.low_latency = Some(low_latency);
+        self
+    }
+
+    /// Whether an element's sum has the same bits on every rank and in every run, whatever the
+    /// buffer's length, the element's place in it and the path.
+    ///
+    /// It covers an all-reduce's `Sum` and `Avg` of f32, f16 and bf16, at any size and between hosts.
+    /// Other sums and products of floats are then errors. The default is `NCCL_RS_REPRODUCIBLE`, or
+    /// else off.
+    pub fn reproducible(mut self, reproducible: bool) -> Self {
+        self.choices.reproducible = Some(reproducible);
+        self
+    }
+
+    /// Takes one of this crate's kernels for every size that it can hold, without timing it. The
+    /// other paths turn [`low_latency`](Self::low_latency) off. It is meant for tests.
+    ///
+    /// The default is `NCCL_RS_FORCE_PATH`, or else none.
+    pub fn force_path(mut self, path: AllReducePath) -> Self {
+        self.choices.forced_path = Some(path);
+        self
+    }
+}
+
+impl Comm {
+    /// Which all-reduces run in this crate's kernels, or why none does.
+    ///
+    /// ```no_run
+    /// # use nccl::*; fn example() -> Result<()> {
+    /// let comm = Comm::builder().low_latency(true).from_env()?;
+    /// let paths = comm.all_reduce_paths();
+    /// println!("{paths}");
+    /// let path = paths.path(DataType::Bf16, 4096, ReduceOp::Sum);
+    /// # Ok(()) }
+    /// ```
+    pub fn all_reduce_paths(&self) -> &AllReducePaths {
+        self.target.state.kernels.paths()
+    }
+
+    /// Adds the sum of every rank's `x` to `residual`, and replaces `x` with the RMSNorm of that:
+    /// `residual / sqrt(mean(residual²) + eps) * weight`, in rows as long as `weight`. Collective.
+    ///
+    /// It takes f32, f16 and bf16, and computes in f32. Where
+    /// [`low_latency`](CommBuilder::low_latency) applies it is one kernel, and otherwise an
+    /// all-reduce and a norm kernel. Each rank needs the same row length.
+    ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// let mut x = comm.stream().alloc_zeros::<f32>(2 * 4096)?;
+    /// let mut residual = comm.stream().alloc_zeros::<f32>(2 * 4096)?;
+    /// let weight = comm.stream().clone_htod(&[1.0; 4096])?;
+    /// comm.all_reduce_add_rms_norm(&mut x, &mut residual, &weight, 1e-5)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Length`](crate::Error::Length) unless `residual` is as long as `x`. It is also an
+    /// error if `x` is not whole rows or has another type, or if `eps` is negative or not finite.
+    #[track_caller]
+    pub fn all_reduce_add_rms_norm<T>(
+        &self,
+        x: &mut impl BufferMut<T>,
+        residual: &mut impl BufferMut<T>,
+        weight: &impl Buffer<T>,
+        eps: f32,
+    ) -> Result<()> {
+        self.run(AllReduceAddRmsNorm::new(x, residual, weight, eps))
+    }
+}

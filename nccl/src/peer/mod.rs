@@ -1,0 +1,22 @@
+//! This crate's own kernels: the mapped memory that they share, a file for each algorithm, and the
+//! set-up in which the ranks test and time them, and agree on the sizes that take them.
+#![allow(unsafe_code)]
+
+mod all_reduce;
+mod conditions;
+mod feature;
+mod inboxes;
+mod local;
+mod methods;
+mod norm;
+mod order;
+mod ordered;
+mod self_test;
+mod set_up;
+#[cfg(test)]
+mod tests;
+mod timing;
+
+pub(crate) use feature::Peer;
+pub use norm::AllReduceAddRmsNorm;
+pub(crate) use set_up::{load, set_up};
