@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::rendezvous::attendance::{Participant, Survivors};
+use super::rendezvous::attendance::{Participant, Sealed};
 use super::rendezvous::file::FileRendezvous;
 use super::rendezvous::meeting::Meeting;
 use super::rendezvous::tcp::TcpRendezvous;
@@ -31,27 +31,6 @@ pub trait RegroupRendezvous: Sealed {}
 
 impl RegroupRendezvous for TcpRendezvous {}
 impl RegroupRendezvous for FileRendezvous {}
-
-pub enum Transport<'a> {
-    Tcp(&'a TcpRendezvous),
-    Folder(&'a FileRendezvous),
-}
-
-pub trait Sealed {
-    fn transport(&self) -> Transport<'_>;
-}
-
-impl Sealed for TcpRendezvous {
-    fn transport(&self) -> Transport<'_> {
-        Transport::Tcp(self)
-    }
-}
-
-impl Sealed for FileRendezvous {
-    fn transport(&self) -> Transport<'_> {
-        Transport::Folder(self)
-    }
-}
 
 impl Comm {
     /// Aborts this communicator, and forms a new one of `members` on the same stream with the same
@@ -106,7 +85,7 @@ impl Comm {
             .map_err(|_| LaunchError::LeftOut { rank: self.rank() })?;
         self.wait_for_cancelled_calls(origin, timeout)?;
         let meeting = Meeting::new(self.rank(), self.size(), timeout)?;
-        let mut id = meet_again(&meeting, identity, &members, rendezvous.transport())?;
+        let mut id = meet_again(&meeting, identity, &members, rendezvous)?;
         id.differences = self.target.state.params.differences.clone();
         self.for_child(self.settings())
             .init(self.stream().clone(), &id, rank, members.len())?
@@ -151,37 +130,21 @@ fn meet_again(
     meeting: &Meeting,
     identity: u128,
     members: &[usize],
-    transport: Transport<'_>,
+    rendezvous: &dyn Sealed,
 ) -> Result<UniqueId> {
-    let folder = match transport {
-        // Only a process on the address's host can be the server, so all servers share this folder.
-        Transport::Tcp(_) => FileRendezvous::new(std::env::temp_dir()).open()?,
-        Transport::Folder(folder) => folder.open()?,
-    };
-    let list = members
-        .iter()
-        .map(usize::to_string)
-        .collect::<Vec<_>>()
-        .join(", ");
     let record = Record {
-        folder,
+        folder: FileRendezvous::new(rendezvous.record_folder()).open()?,
         name: format!("{identity:032x}.regrouped"),
-        list,
+        list: Vec::from_iter(members.iter().map(usize::to_string)).join(", "),
         rank: meeting.rank(),
     };
-    let participant = Participant {
+    rendezvous.attend(&Participant {
         meeting,
         make_id: &|| UniqueId::new().and_then(|id| record.create().map(|()| id)),
-        survivors: Some(Survivors {
-            members,
-            identity,
-            still_possible: &|| record.check(),
-        }),
-    };
-    match transport {
-        Transport::Tcp(tcp) => tcp.meet(&participant),
-        Transport::Folder(folder) => folder.meet(&participant),
-    }
+        survivors: Some(members),
+        identity,
+        still_possible: &|| record.check(),
+    })
 }
 
 /// The file that lists the members of a communicator's successor. It can be created only once.

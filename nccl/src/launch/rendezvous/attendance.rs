@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::path::PathBuf;
 
 use super::meeting::Meeting;
 use super::wire::{Hello, Reply};
@@ -12,20 +13,23 @@ use crate::types::launch_error::{LaunchError, MissingRanks};
 use crate::types::unique_id::UniqueId;
 
 /// One rank's view of a meeting that has a server.
-pub(crate) struct Participant<'a> {
-    pub meeting: &'a Meeting,
-    pub make_id: &'a dyn Fn() -> Result<UniqueId>,
-    pub survivors: Option<Survivors<'a>>,
+pub struct Participant<'a> {
+    pub(crate) meeting: &'a Meeting,
+    pub(crate) make_id: &'a dyn Fn() -> Result<UniqueId>,
+    /// The part of an old communicator that meets again: ascending, with the caller among them.
+    /// Ranks keep their old numbers until they have met.
+    pub(crate) survivors: Option<&'a [usize]>,
+    /// Of the old communicator, or 0.
+    pub(crate) identity: u128,
+    /// Fails once another list of survivors has regrouped.
+    pub(crate) still_possible: &'a dyn Fn() -> Result<()>,
 }
 
-/// The part of an old communicator that meets again. Ranks keep their old numbers until they have met.
-pub(crate) struct Survivors<'a> {
-    /// Ascending, with the caller among them.
-    pub members: &'a [usize],
-    /// Of the old communicator.
-    pub identity: u128,
-    /// Fails once another list of members has regrouped.
-    pub still_possible: &'a dyn Fn() -> Result<()>,
+/// A rendezvous at which any set of ranks can meet. Other crates cannot name it.
+pub trait Sealed {
+    fn attend(&self, participant: &Participant<'_>) -> Result<UniqueId>;
+    /// Where the record of a regroup is kept.
+    fn record_folder(&self) -> PathBuf;
 }
 
 impl<'a> Participant<'a> {
@@ -34,28 +38,21 @@ impl<'a> Participant<'a> {
             meeting,
             make_id,
             survivors: None,
+            identity: 0,
+            still_possible: &|| Ok(()),
         }
     }
 
     /// Tells this meeting from others at the same address or folder.
     pub(super) fn topic(&self, job: &str) -> u128 {
-        let identity = self
-            .survivors
-            .as_ref()
-            .map_or(0, |survivors| survivors.identity);
-        Digest::of(&identity.to_le_bytes())
+        Digest::of(&self.identity.to_le_bytes())
             .bytes(job.as_bytes())
             .value()
     }
 
     pub(super) fn hello(&self, nonce: u128) -> Hello {
-        let members = self
-            .list()
-            .unwrap_or_default()
-            .iter()
-            .copied()
-            .fold(Digest::of(&[]), Digest::number)
-            .value();
+        let survivors = self.survivors.unwrap_or_default().iter().copied();
+        let members = survivors.fold(Digest::of(&[]), Digest::number).value();
         Hello {
             nonce,
             members: Some((members ^ (members >> 64)) as u64),
@@ -65,13 +62,11 @@ impl<'a> Participant<'a> {
     }
 
     pub(super) fn lowest(&self) -> usize {
-        self.list().map_or(0, |list| list[0])
+        self.survivors.map_or(0, |list| list[0])
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.survivors
-            .as_ref()
-            .map_or(Ok(()), |survivors| (survivors.still_possible)())
+        (self.still_possible)()
     }
 
     /// Whether the reply came from a server that is not a member, so that another may yet answer.
@@ -85,7 +80,7 @@ impl<'a> Participant<'a> {
         reply: &[u8],
     ) -> Result<UniqueId> {
         let Some((reply, comparison)) = Reply::decode(reply) else {
-            let differences = other_release(self.list().map_or("rank 0", |_| "a member"));
+            let differences = other_release(self.survivors.map_or("rank 0", |_| "a member"));
             return Err(LaunchError::RanksDiffer { differences }.into());
         };
         comparison.apply(self.outcome(channel, reply))
@@ -116,20 +111,16 @@ impl<'a> Participant<'a> {
         Err(error.into())
     }
 
-    fn list(&self) -> Option<&[usize]> {
-        self.survivors.as_ref().map(|survivors| survivors.members)
-    }
-
     pub(super) fn count(&self) -> usize {
-        self.list().map_or(self.meeting.size(), <[usize]>::len)
+        self.survivors.map_or(self.meeting.size(), <[usize]>::len)
     }
 
     fn members(&self) -> impl Iterator<Item = usize> {
-        (0..self.count()).map(|index| self.list().map_or(index, |list| list[index]))
+        (0..self.count()).map(|index| self.survivors.map_or(index, |list| list[index]))
     }
 
     fn includes(&self, rank: usize) -> bool {
-        self.list()
+        self.survivors
             .is_none_or(|list| list.binary_search(&rank).is_ok())
     }
 }

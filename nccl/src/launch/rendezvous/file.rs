@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::attendance::Participant;
+use super::attendance::{Participant, Sealed};
 use super::kv_store;
 use super::meeting::{Meeting, Rendezvous};
 use crate::net::folder::PrivateFolder;
@@ -42,15 +42,21 @@ impl FileRendezvous {
         Ok(PrivateFolder::within(&self.folder)
             .map_err(|error| LaunchError::channel(self, error))?)
     }
+}
 
-    pub(crate) fn meet(&self, participant: &Participant<'_>) -> Result<UniqueId> {
+impl Sealed for FileRendezvous {
+    fn attend(&self, participant: &Participant<'_>) -> Result<UniqueId> {
         kv_store::meet(&mut self.open()?, self, &self.job, participant)
+    }
+
+    fn record_folder(&self) -> PathBuf {
+        self.folder.clone()
     }
 }
 
 impl Rendezvous for FileRendezvous {
     fn share(&self, meeting: &Meeting, make_id: &dyn Fn() -> Result<UniqueId>) -> Result<UniqueId> {
-        self.meet(&Participant::new(meeting, make_id))
+        self.attend(&Participant::new(meeting, make_id))
     }
 }
 

@@ -6,9 +6,10 @@
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, TcpListener};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use super::attendance::Participant;
+use super::attendance::{Participant, Sealed};
 use super::meeting::{GRACE, Meeting, Rendezvous};
 use super::tcp_server::{MAGIC, STRANGER, serve};
 use super::wire::{Reply, padded};
@@ -77,68 +78,6 @@ impl TcpRendezvous {
     pub(crate) fn on_every_interface(mut self, wanted: bool) -> Self {
         self.on_every_interface |= wanted;
         self
-    }
-
-    pub(crate) fn meet(&self, participant: &Participant<'_>) -> Result<UniqueId> {
-        let key = Key::new(participant.topic(&self.job), &self.secret);
-        let regrouping = participant.survivors.is_some();
-        // Among survivors any rank at the address can be the server, since any rank can be dead.
-        let must_serve = !regrouping && participant.meeting.rank() == 0;
-        let deadline = participant.meeting.deadline;
-        let mut bind_deadline = None;
-        let mut last_failure = None;
-        let backoff = Backoff::doubling();
-        loop {
-            participant.check()?;
-            let mut is_taken = false;
-            if must_serve || regrouping {
-                match self.listen(deadline, must_serve) {
-                    Ok(listener) => return serve(listener, &key, participant, &self.as_server()),
-                    Err(error) if must_serve && error.kind() != io::ErrorKind::AddrInUse => {
-                        return Err(self.cannot_listen(&error));
-                    }
-                    Err(error) => is_taken = error.kind() == io::ErrorKind::AddrInUse,
-                }
-            }
-            // If the port is taken, rank 0 connects too, to find out whether there is a second rank 0.
-            let deadline = if must_serve {
-                *bind_deadline.get_or_insert(deadline.within(BIND_LIMIT))
-            } else {
-                deadline
-            };
-            match self.request(&key, participant, deadline) {
-                Ok(reply) if participant.can_retry_after(&reply) => {}
-                Ok(reply) => return participant.client_outcome(self, &reply),
-                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                    participant.check()?;
-                    return Err(LaunchError::channel(self, error).into());
-                }
-                Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                    last_failure.get_or_insert(error);
-                }
-                Err(error) if is_taken && error.kind() == io::ErrorKind::ConnectionRefused => {
-                    last_failure = Some(io::Error::other(HELD_BY_A_CONNECTION));
-                }
-                Err(error) => last_failure = Some(error),
-            }
-            if !backoff.pause_before(deadline) {
-                break;
-            }
-        }
-        if must_serve {
-            return Err(self.cannot_listen(&io::ErrorKind::AddrInUse.into()));
-        }
-        let cause = last_failure
-            .map(|error| format!(" ({error})"))
-            .unwrap_or_default();
-        let missing = if regrouping {
-            MissingRanks::default()
-        } else {
-            MissingRanks::new(1, [0])
-        };
-        Err(participant
-            .meeting
-            .timeout(format_args!("{self}{cause}"), missing))
     }
 
     /// How the server's errors name this channel.
@@ -219,9 +158,78 @@ impl TcpRendezvous {
     }
 }
 
+impl Sealed for TcpRendezvous {
+    fn attend(&self, participant: &Participant<'_>) -> Result<UniqueId> {
+        let key = Key::new(participant.topic(&self.job), &self.secret);
+        let regrouping = participant.survivors.is_some();
+        // Among survivors any rank at the address can be the server, since any rank can be dead.
+        let must_serve = !regrouping && participant.meeting.rank() == 0;
+        let deadline = participant.meeting.deadline;
+        let mut bind_deadline = None;
+        let mut last_failure = None;
+        let backoff = Backoff::doubling();
+        loop {
+            participant.check()?;
+            let mut is_taken = false;
+            if must_serve || regrouping {
+                match self.listen(deadline, must_serve) {
+                    Ok(listener) => return serve(listener, &key, participant, &self.as_server()),
+                    Err(error) if must_serve && error.kind() != io::ErrorKind::AddrInUse => {
+                        return Err(self.cannot_listen(&error));
+                    }
+                    Err(error) => is_taken = error.kind() == io::ErrorKind::AddrInUse,
+                }
+            }
+            // If the port is taken, rank 0 connects too, to find out whether there is a second rank 0.
+            let deadline = if must_serve {
+                *bind_deadline.get_or_insert(deadline.within(BIND_LIMIT))
+            } else {
+                deadline
+            };
+            match self.request(&key, participant, deadline) {
+                Ok(reply) if participant.can_retry_after(&reply) => {}
+                Ok(reply) => return participant.client_outcome(self, &reply),
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    participant.check()?;
+                    return Err(LaunchError::channel(self, error).into());
+                }
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                    last_failure.get_or_insert(error);
+                }
+                Err(error) if is_taken && error.kind() == io::ErrorKind::ConnectionRefused => {
+                    last_failure = Some(io::Error::other(HELD_BY_A_CONNECTION));
+                }
+                Err(error) => last_failure = Some(error),
+            }
+            if !backoff.pause_before(deadline) {
+                break;
+            }
+        }
+        if must_serve {
+            return Err(self.cannot_listen(&io::ErrorKind::AddrInUse.into()));
+        }
+        let cause = last_failure
+            .map(|error| format!(" ({error})"))
+            .unwrap_or_default();
+        let missing = if regrouping {
+            MissingRanks::default()
+        } else {
+            MissingRanks::new(1, [0])
+        };
+        Err(participant
+            .meeting
+            .timeout(format_args!("{self}{cause}"), missing))
+    }
+
+    /// Only a process on the address's host can be the server, so all servers share this folder.
+    fn record_folder(&self) -> PathBuf {
+        std::env::temp_dir()
+    }
+}
+
 impl Rendezvous for TcpRendezvous {
     fn share(&self, meeting: &Meeting, make_id: &dyn Fn() -> Result<UniqueId>) -> Result<UniqueId> {
-        self.meet(&Participant::new(meeting, make_id))
+        self.attend(&Participant::new(meeting, make_id))
     }
 }
 
