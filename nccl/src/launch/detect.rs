@@ -8,7 +8,7 @@ use std::fmt;
 
 use super::launcher::{Launcher, VariableNames};
 use super::slurm;
-use super::variables::{Variables, half_set};
+use super::variables::{Ancestors, Variables, half_set};
 use crate::ffi::cuda::device_count;
 use crate::net::socket::Address;
 use crate::types::error::{Error, Result};
@@ -37,11 +37,7 @@ impl VariableNames {
     }
 
     /// Removes the local values that are not meant for this process.
-    fn drop_stale_values<'a>(
-        &self,
-        variables: &mut Variables,
-        ancestors: impl Fn() -> &'a [Variables],
-    ) {
+    fn drop_stale_values(&self, variables: &mut Variables, ancestors: Ancestors<'_>) {
         if variables.is("LOCAL_RANK", "-1") {
             variables.remove("LOCAL_RANK");
         }
@@ -49,7 +45,7 @@ impl VariableNames {
             return;
         }
         // One of torchrun's ranks may have started this one, with a rank or size of its own.
-        let starter = ancestors().get(self.inherited_depth(variables, ancestors()));
+        let starter = ancestors.get(self.inherited_depth(variables, ancestors));
         for name in [self.local_rank, self.local_size] {
             if starter.is_some_and(|starter| starter.get(name) == variables.get(name)) {
                 variables.remove(name);
@@ -58,22 +54,18 @@ impl VariableNames {
     }
 
     /// Whether the pod itself is rank 0, as an operator makes it. The others are then other pods.
-    fn is_first_pod<'a>(
-        &self,
-        variables: &Variables,
-        ancestors: impl Fn() -> &'a [Variables],
-    ) -> bool {
+    fn is_first_pod(&self, variables: &Variables, ancestors: Ancestors<'_>) -> bool {
         variables.has("KUBERNETES_SERVICE_HOST")
             && variables.is(self.rank, "0")
-            && self.inherited_depth(variables, ancestors()) == ancestors().len()
+            && self.inherited_depth(variables, ancestors) == ancestors.len()
     }
 
-    fn read<'a>(
+    fn read(
         &self,
         mut variables: Variables,
-        ancestors: impl Fn() -> &'a [Variables],
+        ancestors: Ancestors<'_>,
     ) -> Result<Launch, LaunchError> {
-        self.drop_stale_values(&mut variables, &ancestors);
+        self.drop_stale_values(&mut variables, ancestors);
         let rank = self.required(&variables, self.rank)?;
         let size = self.required(&variables, self.size)?;
         let mut local_rank = variables.number(self.local_rank)?;
@@ -179,9 +171,8 @@ impl Launch {
         ancestors: impl FnOnce() -> Vec<Variables>,
     ) -> Result<Self, LaunchError> {
         let ancestors = LazyCell::new(ancestors);
-        let ancestors = || ancestors.as_slice();
-        match VariableNames::detect(&variables, ancestors)? {
-            Some(names) => names.read(variables, ancestors),
+        match VariableNames::detect(&variables, &ancestors)? {
+            Some(names) => names.read(variables, &ancestors),
             None => Ok(Self {
                 launcher: Launcher::Alone,
                 rank: 0,
@@ -226,10 +217,7 @@ impl Launch {
     /// # Errors
     /// [`LaunchError::TooFewGpus`] if several are visible, but fewer than this host has ranks.
     pub fn device(&self) -> Result<usize> {
-        self.device_among(device_count()?)
-    }
-
-    fn device_among(&self, gpus: usize) -> Result<usize> {
+        let gpus = device_count()?;
         if self.launcher == Launcher::Slurm && slurm::gpus_per_task(&self.variables) == Some(gpus) {
             return Ok(0);
         }

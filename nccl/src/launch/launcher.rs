@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::slurm;
-use super::variables::Variables;
+use super::variables::{Ancestors, Variables};
 use crate::types::launch_error::LaunchError;
 
 /// A family of launchers that set the same variables.
@@ -216,15 +216,15 @@ impl VariableNames {
     }
 
     /// `None` for a process that runs alone.
-    pub fn detect<'a>(
+    pub fn detect(
         variables: &Variables,
-        ancestors: impl Fn() -> &'a [Variables],
+        ancestors: Ancestors<'_>,
     ) -> Result<Option<&'static Self>, LaunchError> {
         if let Some(name) = variables.get("NCCL_RS_LAUNCHER") {
             return Self::named(name, variables);
         }
         let present = Vec::from_iter(LAUNCHERS.iter().filter(|names| names.is_present(variables)));
-        let ancestors = if present.len() > 1 { ancestors() } else { &[] };
+        let ancestors: &[_] = if present.len() > 1 { ancestors } else { &[] };
         let innermost = present.into_iter().min_by_key(|names| {
             // A default that an image or a profile exports must not split a launcher's job.
             let is_default = names.launcher == Launcher::Plain && variables.is(names.size, "1");

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
+use std::fmt::Display;
+use std::ops::Deref;
 
 use crate::net::os::ancestors;
 use crate::types::launch_error::LaunchError;
@@ -14,12 +16,14 @@ pub(super) const MAX_RANKS: usize = i32::MAX as usize;
 #[cfg_attr(test, derive(Debug))]
 pub(super) struct Variables(HashMap<String, String>);
 
+/// The variables of the parent, the grandparent and so on, which are read when first used.
+pub(super) type Ancestors<'a> = &'a dyn Deref<Target = Vec<Variables>>;
+
 impl Variables {
     pub fn of_this_process() -> Self {
         let text = |raw: OsString| raw.to_string_lossy().into_owned();
-        std::env::vars_os()
-            .map(|(name, value)| (text(name), text(value)))
-            .collect()
+        let pairs = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        Self(pairs.collect())
     }
 
     /// What the parent, the grandparent and so on started with. What cannot be read is empty.
@@ -31,9 +35,8 @@ impl Variables {
 
     pub fn parse<'a>(assignments: impl Iterator<Item = &'a str>) -> Self {
         let pairs = assignments.filter_map(|assignment| assignment.split_once('='));
-        pairs
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .collect()
+        let owned = pairs.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        Self(owned.collect())
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -64,18 +67,9 @@ impl Variables {
         self.get(name).map(parse).transpose()
     }
 
-    pub fn invalid(&self, name: &str, expected: impl AsRef<str>) -> LaunchError {
+    pub fn invalid(&self, name: &str, expected: impl Display) -> LaunchError {
         let value = self.get(name).unwrap_or_default();
-        LaunchError::environment(format!(
-            "{name} is {value:?}, but must be {}",
-            expected.as_ref()
-        ))
-    }
-}
-
-impl FromIterator<(String, String)> for Variables {
-    fn from_iter<I: IntoIterator<Item = (String, String)>>(pairs: I) -> Self {
-        Self(pairs.into_iter().collect())
+        LaunchError::environment(format!("{name} is {value:?}, but must be {expected}"))
     }
 }
 

@@ -255,12 +255,9 @@ fn any_variables() -> impl Strategy<Value = Variables> {
     let family = prop::sample::select(LAUNCHERS.iter().map(VariableNames::all).collect::<Vec<_>>());
     let values = prop::array::uniform5("[0-4]| [0-9] |[0-9]{0,21}|[1-3]\\(x[0-2]\\)|.{0,3}");
     (family, values).prop_map(|(names, values)| {
-        names
-            .into_iter()
-            .chain(["SLURM_NODEID"])
-            .map(str::to_owned)
-            .zip(values)
-            .collect()
+        let pairs = names.into_iter().chain(["SLURM_NODEID"]).zip(values);
+        let assignments = Vec::from_iter(pairs.map(|(name, value)| format!("{name}={value}")));
+        Variables::parse(assignments.iter().map(String::as_str))
     })
 }
 
