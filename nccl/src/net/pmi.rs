@@ -14,18 +14,11 @@ const MOST_PARTS: usize = 16;
 
 pub(crate) struct Client {
     socket: BufReader<Socket>,
-    pub rank: usize,
-    pub size: usize,
     store: String,
 }
 
 impl Client {
-    pub fn connect(
-        descriptor: usize,
-        rank: usize,
-        size: usize,
-        deadline: Deadline,
-    ) -> io::Result<Self> {
+    pub fn connect(descriptor: usize, deadline: Deadline) -> io::Result<Self> {
         let inherited = inherited_socket(descriptor as i32)
             .map_err(|error| io::Error::other(format!("PMI_FD is {descriptor}, but {error}")))?;
         // It may be a Unix socket. Reads, writes and their timeouts are the same calls for both.
@@ -35,8 +28,6 @@ impl Client {
         };
         let mut client = Self {
             socket: BufReader::new(socket),
-            rank,
-            size,
             store: String::new(),
         };
         client.request(

@@ -25,14 +25,12 @@ const COMPARISON: &str = "comparison";
 pub(super) trait Channel {
     const NAME: &str;
 
-    fn rank_and_size(&self) -> (usize, usize);
-
     /// Runs `exchange` until its deadline.
     fn run(&mut self, exchange: Exchange) -> io::Result<Heard>;
     /// A barrier that is given the id on rank 0, and returns it on every rank.
     fn broadcast(&mut self, key: &str, id: Option<&str>) -> io::Result<String>;
-    /// The others can load this rank's `name` after the next barrier.
-    fn store(&mut self, key: &str, name: &str, text: &str) -> io::Result<()>;
+    /// `rank` is the caller's. The others can load its `name` after the next barrier.
+    fn store(&mut self, key: &str, name: &str, rank: usize, text: &str) -> io::Result<()>;
     fn load(&mut self, key: &str, name: &str, rank: usize) -> io::Result<Option<String>>;
     fn wait_for_all(&mut self) -> io::Result<()>;
 
@@ -56,7 +54,7 @@ pub(super) type Heard = (String, Result<Comparison, Comparison>);
 impl Exchange {
     pub fn through(self, channel: &mut impl Channel) -> io::Result<Heard> {
         let Self { meeting, key, id } = &self;
-        channel.store(key, PROTOCOL, &meeting.settings)?;
+        channel.store(key, PROTOCOL, meeting.rank(), &meeting.settings)?;
         let id = channel.broadcast(key, id.as_deref())?;
         // The others read only rank 0's settings, to learn that it has this protocol.
         let is_first = meeting.rank() == 0;
@@ -68,7 +66,7 @@ impl Exchange {
             return Ok((id, Err(comparison)));
         }
         if is_first {
-            channel.store(key, COMPARISON, &comparison.0)?;
+            channel.store(key, COMPARISON, 0, &comparison.0)?;
         }
         channel.wait_for_all()?;
         let comparison = channel.load(key, COMPARISON, 0)?;
@@ -80,22 +78,26 @@ impl Exchange {
 /// The launcher allows a process one session, which lasts until it exits.
 pub(super) struct Session<C> {
     pub channel: C,
+    rank_and_size: (usize, usize),
     meetings: u64,
     /// False while a response or a barrier is outstanding, which the next request would take for its own.
     pub in_sync: bool,
 }
 
 impl<C: Channel> Session<C> {
-    /// Unless it is open already.
+    /// Unless it is open already. `connect` also gives the rank and size that the launcher knows.
     pub fn open(
         session: &Mutex<Option<Self>>,
-        connect: impl FnOnce() -> io::Result<C>,
+        connect: impl FnOnce() -> io::Result<(C, (usize, usize))>,
         finalize: fn(),
     ) -> Result<()> {
         let mut session = lock(session);
         if session.is_none() {
+            let (channel, rank_and_size) =
+                connect().map_err(|error| LaunchError::channel(C::NAME, error))?;
             *session = Some(Self {
-                channel: connect().map_err(|error| LaunchError::channel(C::NAME, error))?,
+                channel,
+                rank_and_size,
                 meetings: 0,
                 in_sync: true,
             });
@@ -112,7 +114,7 @@ impl<C: Channel> Session<C> {
         let mut session = lock(session);
         let session = session.as_mut().filter(|session| session.in_sync);
         let session = session.ok_or_else(|| LaunchError::channel(C::NAME, OUT_OF_SYNC))?;
-        meeting.check_rank_and_size(C::NAME, session.channel.rank_and_size())?;
+        meeting.check_rank_and_size(C::NAME, session.rank_and_size)?;
         session.meetings += 1;
 
         let made = (meeting.rank() == 0).then(make_id);

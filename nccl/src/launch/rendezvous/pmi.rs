@@ -38,12 +38,9 @@ impl PmiRendezvous {
         };
         let deadline = Deadline::after(Some(ANSWER_LIMIT));
         let connect = || {
-            Client::connect(
-                number("PMI_FD")?,
-                number("PMI_RANK")?,
-                number("PMI_SIZE")?,
-                deadline,
-            )
+            let descriptor = number("PMI_FD")?;
+            let rank_and_size = (number("PMI_RANK")?, number("PMI_SIZE")?);
+            Ok((Client::connect(descriptor, deadline)?, rank_and_size))
         };
         Session::open(&SESSION, connect, finalize).map(|()| Self)
     }
@@ -58,10 +55,6 @@ impl Rendezvous for PmiRendezvous {
 impl Channel for Client {
     const NAME: &str = "the launcher's PMI socket";
 
-    fn rank_and_size(&self) -> (usize, usize) {
-        (self.rank, self.size)
-    }
-
     fn run(&mut self, exchange: Exchange) -> io::Result<Heard> {
         self.set_deadline(exchange.meeting.deadline);
         exchange.through(self)
@@ -73,8 +66,8 @@ impl Channel for Client {
         Ok(self.get(key)?.unwrap_or_default())
     }
 
-    fn store(&mut self, key: &str, name: &str, text: &str) -> io::Result<()> {
-        self.put_text(&format!("{key}-{name}-{}", self.rank), text)
+    fn store(&mut self, key: &str, name: &str, rank: usize, text: &str) -> io::Result<()> {
+        self.put_text(&format!("{key}-{name}-{rank}"), text)
     }
 
     fn load(&mut self, key: &str, name: &str, rank: usize) -> io::Result<Option<String>> {

@@ -39,7 +39,11 @@ impl PmixRendezvous {
         }
         // The server would take a child for the rank itself, and confuse their fences.
         Claim::of(["PMIX_NAMESPACE", "PMIX_RANK"].map(|name| variables.get(name))).take()?;
-        let connect = move || Client::connect(variables.get(OVERRIDE)).map(Arc::new);
+        let connect = move || {
+            let client = Client::connect(variables.get(OVERRIDE))?;
+            let rank_and_size = (client.rank(), client.size);
+            Ok((Arc::new(client), rank_and_size))
+        };
         let connect = || with_deadline(Deadline::after(Some(ANSWER_LIMIT)), connect);
         Session::open(&SESSION, connect, finalize).map(|()| Self)
     }
@@ -54,10 +58,6 @@ impl Rendezvous for PmixRendezvous {
 impl Channel for Arc<Client> {
     const NAME: &str = "the launcher's PMIx server";
 
-    fn rank_and_size(&self) -> (usize, usize) {
-        (self.rank(), self.size)
-    }
-
     fn run(&mut self, exchange: Exchange) -> io::Result<Heard> {
         let (mut client, deadline) = (self.clone(), exchange.meeting.deadline);
         with_deadline(deadline, move || exchange.through(&mut client))
@@ -70,7 +70,7 @@ impl Channel for Arc<Client> {
         self.text(0, key, false)
     }
 
-    fn store(&mut self, key: &str, name: &str, text: &str) -> io::Result<()> {
+    fn store(&mut self, key: &str, name: &str, _rank: usize, text: &str) -> io::Result<()> {
         self.publish(&format!("{key}-{name}"), text)
     }
 
