@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::error::Error;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::ManuallyDrop;
 use std::{io, ptr};
@@ -87,31 +88,24 @@ struct Api {
 
 impl Api {
     fn load(chosen: Option<&str>) -> io::Result<Self> {
-        let candidates = match chosen {
-            Some(path) => vec![(path.to_owned(), 0)],
+        let paths = match chosen {
+            Some(path) => vec![path.to_owned()],
             None => {
+                if let Ok(loaded) = Self::open(SONAME, libc::RTLD_NOLOAD) {
+                    return Ok(loaded);
+                }
                 let launchers = ancestors().find_map(|process| {
                     let maps = std::fs::read(format!("/proc/{process}/maps")).ok()?;
                     library_in(&String::from_utf8_lossy(&maps))
                 });
-                [
-                    Some((SONAME.to_owned(), libc::RTLD_NOLOAD)),
-                    launchers.map(|path| (path, 0)),
-                    Some((SONAME.to_owned(), 0)),
-                ]
-                .into_iter()
-                .flatten()
-                .collect()
+                launchers.into_iter().chain([SONAME.to_owned()]).collect()
             }
         };
         let mut reasons = String::new();
-        for (path, flags) in candidates {
-            match Self::open(&path, flags) {
+        for path in paths {
+            match Self::open(&path, 0) {
                 Ok(api) => return Ok(api),
-                Err(_) if flags == libc::RTLD_NOLOAD => {}
-                Err(error) => {
-                    reasons += &format!("{}; ", std::error::Error::source(&error).unwrap_or(&error))
-                }
+                Err(error) => reasons += &format!("{}; ", error.source().unwrap_or(&error)),
             }
         }
         Err(io::Error::other(format!(
@@ -186,20 +180,16 @@ impl Client {
         check("PMIx_Init", unsafe {
             (api.init)(&mut own, ptr::null_mut(), 0)
         })?;
-        let client = Self {
+        let mut client = Self {
             api,
             own,
             size: 0,
             local_size: 0,
         };
-        let size = client
-            .job_number(c"pmix.job.size")
-            .inspect_err(|_| client.finalize())?;
-        Ok(Self {
-            size,
-            local_size: client.job_number(c"pmix.local.size").unwrap_or(0),
-            ..client
-        })
+        let size = client.job_number(c"pmix.job.size");
+        client.size = size.inspect_err(|_| client.finalize())?;
+        client.local_size = client.job_number(c"pmix.local.size").unwrap_or(0);
+        Ok(client)
     }
 
     pub fn rank(&self) -> usize {
