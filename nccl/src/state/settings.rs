@@ -93,22 +93,15 @@ impl fmt::Display for SumSettings {
 impl Choices {
     pub(crate) fn timeout(&self) -> Result<Option<Duration>> {
         let expected = "seconds (`90`, `2.5`), a duration (`30s`, `10m`, `1h`), or `off`";
-        let timeout = match self.timeout {
-            Some(chosen) => chosen,
-            None => variable("NCCL_RS_TIMEOUT", expected, parse_timeout)?
-                .unwrap_or(Some(DEFAULT_TIMEOUT)),
-        };
-        Ok(finite(timeout))
+        let timeout = chosen_or(self.timeout, "NCCL_RS_TIMEOUT", expected, parse_timeout)?;
+        Ok(finite(timeout.unwrap_or(Some(DEFAULT_TIMEOUT))))
     }
 
     pub(crate) fn resolve(&self) -> Result<Settings> {
         let timeout = self.timeout()?;
         let check = switch(self.check, "NCCL_RS_CHECK")?.unwrap_or(false);
         let expected = "`exit`, `abort`, `report` or `off`";
-        let watchdog = match self.watchdog {
-            None => variable("NCCL_RS_WATCHDOG", expected, parse_watchdog)?,
-            chosen => chosen,
-        };
+        let watchdog = chosen_or(self.watchdog, "NCCL_RS_WATCHDOG", expected, parse_watchdog)?;
         let on_signal = switch(self.history_on_signal, "NCCL_RS_HISTORY_ON_SIGNAL")?;
         Ok(Settings {
             timeout,
@@ -126,14 +119,8 @@ impl Choices {
 
     fn sums(&self) -> Result<SumSettings> {
         let reproducible = switch(self.reproducible, "NCCL_RS_REPRODUCIBLE")?.unwrap_or(false);
-        let path = match self.forced_path {
-            None => variable(
-                "NCCL_RS_FORCE_PATH",
-                "`one-shot`, `two-shot` or `nccl`",
-                parse_path,
-            )?,
-            chosen => chosen,
-        };
+        let expected = "`one-shot`, `two-shot` or `nccl`";
+        let path = chosen_or(self.forced_path, "NCCL_RS_FORCE_PATH", expected, parse_path)?;
         let low_latency = switch(self.low_latency, "NCCL_RS_LOW_LATENCY")?
             .unwrap_or(reproducible || path.is_some())
             && path.is_none_or(AllReducePath::is_peer_kernel);
@@ -147,10 +134,7 @@ impl Choices {
 }
 
 fn switch(chosen: Option<bool>, name: &str) -> Result<Option<bool>> {
-    chosen.map_or_else(
-        || variable(name, "`1` or `0`", parse_switch),
-        |on| Ok(Some(on)),
-    )
+    chosen_or(chosen, name, "`1` or `0`", parse_switch)
 }
 
 fn folder(chosen: &Option<PathBuf>, name: &str) -> Option<PathBuf> {
@@ -183,7 +167,16 @@ pub(crate) fn finite(timeout: Option<Duration>) -> Option<Duration> {
     timeout.filter(|timeout| finite.contains(timeout))
 }
 
-fn variable<T>(name: &str, expected: &str, parse: fn(&str) -> Option<T>) -> Result<Option<T>> {
+/// What the program chose, or else what the variable says.
+fn chosen_or<T>(
+    chosen: Option<T>,
+    name: &str,
+    expected: &str,
+    parse: fn(&str) -> Option<T>,
+) -> Result<Option<T>> {
+    if chosen.is_some() {
+        return Ok(chosen);
+    }
     let raw = std::env::var_os(name).unwrap_or_default();
     let text = raw.to_string_lossy().trim().to_lowercase();
     if text.is_empty() {
