@@ -100,8 +100,7 @@ impl Launch {
             Route::Torch(address) => Box::new(store(address)),
             Route::AgentStore(address) => Box::new(AgentStoreOrTcp {
                 store: store(address.clone()),
-                tcp: self.tcp(address.clone())?,
-                address,
+                tcp: self.tcp(address)?,
             }),
             Route::Tcp(address) => Box::new(self.tcp(address)?),
             Route::Folder(path) => Box::new(FileRendezvous::new(path).job(&self.job)),

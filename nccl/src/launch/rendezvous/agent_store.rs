@@ -11,25 +11,20 @@ use super::tcp::TcpRendezvous;
 use super::tcp_server::MAGIC;
 use super::torch::TorchRendezvous;
 use crate::net::os::retry;
-use crate::net::socket::Address;
 use crate::net::torch::first_answer;
 use crate::types::error::Result;
 use crate::types::launch_error::LaunchError;
 use crate::types::unique_id::UniqueId;
 
 pub(crate) struct AgentStoreOrTcp {
-    pub address: Address,
     pub store: TorchRendezvous,
     pub tcp: TcpRendezvous,
 }
 
 impl Rendezvous for AgentStoreOrTcp {
     fn share(&self, meeting: &Meeting, make_id: &dyn Fn() -> Result<UniqueId>) -> Result<UniqueId> {
-        let probe = || match self
-            .address
-            .connect(meeting.deadline)
-            .and_then(first_answer)
-        {
+        let address = &self.store.address;
+        let probe = || match address.connect(meeting.deadline).and_then(first_answer) {
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(false),
             // Rank 0 may have found the port free already, and be the one that answers.
             answer => Ok(answer? != *MAGIC),
@@ -38,7 +33,7 @@ impl Rendezvous for AgentStoreOrTcp {
         if has_store.map_err(|error| LaunchError::channel(&self.store, error))? {
             return self.store.share(meeting, make_id);
         }
-        log::debug!("torchrun has no store on {}", self.address);
+        log::debug!("torchrun has no store on {address}");
         self.tcp.share(meeting, make_id)
     }
 }

@@ -47,9 +47,9 @@ pub(super) fn meet(
     let outcome = if hello.rank == participant.lowest() {
         exchange.serve()
     } else {
-        let outcome = exchange.join();
+        let reply = exchange.join();
         exchange.store.remove(&settings_key(hello.nonce));
-        outcome
+        reply.and_then(|reply| Ok(participant.client_outcome(channel, &reply)?))
     };
     outcome.map_err(|failure| match failure {
         Failure::Meeting(error) => error,
@@ -196,8 +196,10 @@ impl Exchange<'_> {
         }
     }
 
-    fn join(&mut self) -> Result<UniqueId, Failure> {
-        let settings = self.participant.meeting.settings.as_bytes();
+    /// Returns the server's reply.
+    fn join(&mut self) -> Result<Vec<u8>, Failure> {
+        let meeting = self.participant.meeting;
+        let settings = meeting.settings.as_bytes();
         self.store.set(&settings_key(self.hello.nonce), settings)?;
         let mut server = None;
         let backoff = Backoff::for_storage(self.participant.count());
@@ -206,27 +208,23 @@ impl Exchange<'_> {
             // In this order, since the server stores its replies before it announces its next meeting.
             let announced = self.announced()?;
             if let Some(reply) = self.take_reply()? {
-                return Ok(self.participant.client_outcome(self.channel, &reply)?);
+                return Ok(reply);
             }
             if let Some(announced) = announced.filter(|_| announced != server) {
                 self.send_hello(announced, true)?;
                 server = Some(announced);
             }
-            if !backoff.pause_before(self.participant.meeting.deadline) {
+            if !backoff.pause_before(meeting.deadline) {
                 break;
             }
         }
         if let Some(server) = server
             && let Some(reply) = self.leave(server)?
         {
-            return Ok(self.participant.client_outcome(self.channel, &reply)?);
+            return Ok(reply);
         }
         let missing = MissingRanks::new(1, [self.participant.lowest()]);
-        Err(self
-            .participant
-            .meeting
-            .timeout(self.channel, missing)
-            .into())
+        Err(meeting.timeout(self.channel, missing).into())
     }
 
     /// A server that is alive answers with the ranks that are missing.

@@ -10,7 +10,6 @@ use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token};
 
 use super::attendance::{Attendance, ClientId, Participant};
-use super::meeting::Meeting;
 use super::wire::{Hello, PADDED_BYTES, Reply, unpadded};
 use crate::launch::comparison::Comparison;
 use crate::net::os::{nonce, open_file_limit, raise_open_file_limit};
@@ -88,12 +87,11 @@ struct Server<'a> {
     poll: Poll,
     listener: TcpListener,
     key: &'a Key,
+    participant: &'a Participant<'a>,
     /// Each connection's challenge is this plus its id, so none repeats.
     nonce: u128,
     accepted: usize,
-    /// How many clients must be connected at once.
-    expected: usize,
-    /// Whether this process cannot open that many files.
+    /// Whether this process cannot open a file for each client, as it must at once.
     is_short_of_files: bool,
     pending: BTreeMap<ClientId, Pending>,
     clients: HashMap<ClientId, Client>,
@@ -109,7 +107,7 @@ pub(super) fn serve(
 ) -> Result<UniqueId> {
     let mut attendance = Attendance::new(participant);
     let mut clients = Server::new(listener, key, participant)
-        .and_then(|server| server.gather(&mut attendance, participant.meeting))
+        .and_then(|server| server.gather(&mut attendance))
         .map_err(|error| LaunchError::channel(channel, error))?;
     attendance.close(channel, |id, reply| {
         if let Some(client) = clients.remove(&id) {
@@ -122,7 +120,7 @@ impl<'a> Server<'a> {
     fn new(
         listener: std::net::TcpListener,
         key: &'a Key,
-        participant: &Participant<'_>,
+        participant: &'a Participant<'a>,
     ) -> io::Result<Self> {
         // With `std`'s backlog of 128, the rest of a large job would each wait a second to retry.
         rustix::net::listen(&listener, i32::MAX)?;
@@ -134,9 +132,9 @@ impl<'a> Server<'a> {
             poll,
             listener,
             key,
+            participant,
             nonce: nonce()?,
             accepted: 0,
-            expected: participant.count() - 1,
             is_short_of_files: false,
             pending: BTreeMap::new(),
             clients: HashMap::new(),
@@ -144,11 +142,8 @@ impl<'a> Server<'a> {
     }
 
     /// Admits clients until the outcome is known or the deadline passes.
-    fn gather(
-        mut self,
-        attendance: &mut Attendance<'_>,
-        meeting: &Meeting,
-    ) -> io::Result<HashMap<ClientId, Client>> {
+    fn gather(mut self, attendance: &mut Attendance<'_>) -> io::Result<HashMap<ClientId, Client>> {
+        let meeting = self.participant.meeting;
         let mut events = Events::with_capacity(1024);
         let (mut deadline, mut more_to_accept, mut has_told) = (meeting.deadline, false, false);
         while !attendance.is_decided() && !deadline.has_passed() {
@@ -177,7 +172,7 @@ impl<'a> Server<'a> {
             }
         }
         if self.is_short_of_files {
-            let (ranks, limit) = (self.expected + 1, open_file_limit());
+            let (ranks, limit) = (self.participant.count(), open_file_limit());
             return Err(io::Error::other(format!(
                 "this rank needs an open file for each of {ranks} ranks, but may open only \
                  {limit}. Raise `ulimit -n`"
@@ -200,7 +195,7 @@ impl<'a> Server<'a> {
                     _ => {
                         // If all ranks would fit, it is strangers that have taken the room.
                         let room = self.clients.len() + self.pending.len();
-                        self.is_short_of_files |= room < self.expected;
+                        self.is_short_of_files |= room < self.participant.count() - 1;
                         if !self.is_short_of_files {
                             self.pending.pop_first();
                         }

@@ -23,7 +23,7 @@ const REPORTING_TIME: Duration = Duration::from_secs(2);
 /// Keys from before a restart are never taken. The store lets in anyone who can reach its port.
 #[derive(Clone, Debug)]
 pub struct TorchRendezvous {
-    address: Address,
+    pub(super) address: Address,
     job: String,
 }
 

@@ -109,14 +109,10 @@ impl Reply {
     fn head(&self) -> Vec<u8> {
         let (tag, body) = match *self {
             Self::Id(ref id) => (1, id.as_bytes().to_vec()),
-            Self::Missing(ref missing) => (
-                2,
-                words(
-                    [missing.count().unwrap_or(0)]
-                        .into_iter()
-                        .chain(missing.lowest().iter().copied()),
-                ),
-            ),
+            Self::Missing(ref missing) => {
+                let count = missing.count().unwrap_or(0);
+                (2, words([&[count], missing.lowest()].concat()))
+            }
             Self::Duplicate { rank } => (3, words([rank])),
             Self::SizeMismatch {
                 rank,
