@@ -80,7 +80,10 @@ fn bad_ranges(fixture: &Fixture) -> Result {
         assert_granted(fixture, kind, registered.kind())?;
         if registered.kind() == kind {
             assert_fails(register(comm, address, BYTES, kind), "registered already");
-            assert_fails(register(&other, address + 4096, 4096, kind), "overlap");
+            assert_fails(
+                register(comm, address + 4096, 4096, MemoryKind::Registered),
+                "overlap",
+            );
         }
         Ok(registered.deregister()?)
     })?;

@@ -1,13 +1,12 @@
 //! Checking mode: the ranks compare their collectives before any is launched.
-#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
 use super::messages::Messages;
-use crate::feature::entry::{Entry, Launch, StreamBatch};
-use crate::feature::temporaries::Temporaries;
-use crate::feature::{Feature, Rest};
-use crate::ffi::cuda::{DriverResult, Span};
+use crate::feature::entry::{Entry, Launch};
+use crate::feature::temporaries::Buffers;
+use crate::feature::{Checked, Feature};
+use crate::ffi::cuda::DriverResult;
 use crate::host::agree::{CallText, NONE_LAUNCHED, agree, log};
 use crate::host::exchange::Exchange;
 use crate::memory::Memory;
@@ -19,26 +18,14 @@ pub(crate) struct Checking(Messages);
 
 impl Feature for Checking {
     /// The first communicator that checks compares for all of them.
-    fn around<'e, 'a>(
-        &self,
-        entries: &mut [Entry<'e, 'a>],
-        batch: &StreamBatch<'e>,
-        rest: Rest<'_, 'e, 'a>,
-    ) -> Result<()> {
+    fn around(&self, launch: Checked<'_, '_, '_>) -> Result<()> {
         // Held until after the launch, or another thread's comparison could come first on one rank.
-        let _exchanges = compare(entries, batch.is_capturing)?;
-        rest(entries)
+        let _exchanges = compare(launch.entries, launch.batches[0].is_capturing)?;
+        launch.proceed()
     }
 
-    unsafe fn stage<'e>(
-        &self,
-        entry: &Entry<'e, '_>,
-        _: &StreamBatch<'e>,
-        buffers: &mut [Span],
-        temporaries: &mut Temporaries<'e>,
-    ) -> DriverResult<()> {
-        // SAFETY: the contract is the same.
-        unsafe { Messages::add_headers(entry, buffers, temporaries) }
+    fn stage(&self, call: &mut Buffers<'_, '_, '_>) -> DriverResult<()> {
+        Messages::add_headers(call)
     }
 
     fn after(&self, launch: &Launch<'_, '_, '_>) -> Result<()> {

@@ -11,15 +11,14 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
 use crate::feature::entry::{Entry, Launch};
-use crate::feature::temporaries::{Copies, Temporaries};
-use crate::ffi::cuda::{DriverResult, Span};
+use crate::feature::temporaries::{Buffers, Copies};
+use crate::ffi::cuda::DriverResult;
 use crate::ffi::memory::{download_word, write_u64};
-use crate::memory::is_zero_copy;
+use crate::memory::{Memory, is_direct};
 use crate::operations::call::Staging;
 use crate::operations::signature::Signature;
 use crate::os::mutex::lock;
 use crate::scratch::words::{self, Words};
-use crate::types::buffer::Operand;
 use crate::types::error::{Error, Origin, Result};
 
 /// What both ends of a message must agree on. It is never zero.
@@ -27,16 +26,19 @@ use crate::types::error::{Error, Origin, Result};
 struct Header(u64);
 
 impl Header {
-    fn of(entry: &Entry<'_, '_>, buffer: &Operand<'_>) -> Self {
-        Self((buffer.bytes() as u64) << 2 | u64::from(is_zero_copy(entry.target, buffer)) << 1 | 1)
+    fn of(entry: &Entry<'_, '_>, index: usize) -> Self {
+        let (target, buffer) = (entry.target, &entry.operands[index]);
+        let regions = &Memory::of(&target.state).regions;
+        let is_direct = target.is_zero_copy && is_direct(target, regions, buffer) == Some(true);
+        Self((buffer.bytes() as u64) << 2 | u64::from(is_direct) << 1 | 1)
     }
 
-    /// Where the data starts in the message, and the message's length. That is padded, so that two
-    /// ends that differ take one protocol and the header arrives.
-    fn layout(self) -> (usize, usize) {
+    /// The bytes before the data and after it. Those make two ends that differ take one protocol, so
+    /// that the header arrives.
+    fn padding(self) -> [usize; 2] {
         const OFFSET: usize = 16;
-        let bytes = (OFFSET + (self.0 >> 2) as usize).next_multiple_of(32 << 10);
-        (OFFSET, bytes)
+        let end = OFFSET + (self.0 >> 2) as usize;
+        [OFFSET, end.next_multiple_of(32 << 10) - end]
     }
 }
 
@@ -73,30 +75,16 @@ pub(super) struct Messages(Mutex<Vec<Expected>>);
 
 impl Messages {
     /// Gives NCCL, for each buffer of a message, memory that starts with a header.
-    ///
-    /// # Safety
-    /// As [`Feature::stage`](crate::feature::Feature::stage).
-    pub(super) unsafe fn add_headers<'e>(
-        entry: &Entry<'e, '_>,
-        buffers: &mut [Span],
-        temporaries: &mut Temporaries<'e>,
-    ) -> DriverResult<()> {
-        if entry.plan.staging != Staging::Message {
-            return Ok(());
-        }
-        for (index, (buffer, operand)) in buffers.iter_mut().zip(&*entry.operands).enumerate() {
-            let (header, is_input) = (
-                Header::of(entry, operand),
-                index == 0 && entry.plan.has_input,
-            );
-            let copies = if is_input { Copies::In } else { Copies::Out };
-            // SAFETY: the caller vouches for the buffer, and the new memory has room for the header.
-            unsafe {
-                *buffer = temporaries.replace(entry.target, *buffer, copies, header.layout())?;
-                if is_input {
-                    write_u64(buffer.address, header.0, entry.target.stream())?;
-                }
+    pub(super) fn add_headers(call: &mut Buffers<'_, '_, '_>) -> DriverResult<()> {
+        let entry = call.entry;
+        for index in (0..entry.operands.len()).filter(|_| entry.plan.staging == Staging::Message) {
+            let header = Header::of(entry, index);
+            if index > 0 || !entry.plan.has_input {
+                return call.replace(index, Copies::Out, Some(header.padding()));
             }
+            call.replace(index, Copies::In, Some(header.padding()))?;
+            // SAFETY: the new memory has room for the header.
+            unsafe { write_u64(call.spans()[index].address, header.0, entry.target.stream()) }?;
         }
         Ok(())
     }
@@ -114,7 +102,7 @@ impl Messages {
                 words::take(&target.state.context, || self.reclaim())?,
             );
             lock(&self.0).push(Expected {
-                header: Header::of(entry, &entry.operands[output]),
+                header: Header::of(entry, output),
                 words,
                 signature: *entry.signature,
                 location: entry.location,

@@ -7,60 +7,51 @@ use super::failure::Failure;
 use super::storage::{List, Storage};
 use crate::feature::Features;
 use crate::feature::entry::Entry;
-use crate::feature::temporaries::Temporaries;
-use crate::ffi::cuda::{DriverResult, Span};
+use crate::feature::temporaries::{Buffers, Temporaries};
+use crate::ffi::cuda::Span;
 use crate::operations::call::Staging;
 
-/// Makes the streams wait for the buffers' earlier uses, and queues what must run before NCCL's
-/// kernels. Adds each entry's memory to `spans`.
+/// Makes the stream wait for the buffers' earlier uses, and queues what must run before NCCL's
+/// kernel. Adds the call's memory to `spans`.
 ///
 /// # Safety
-/// The entries stay borrowed until `guard` is released, which comes after `temporaries` has copied back.
+/// The entry stays borrowed until `guard` is released, which comes after `temporaries` has copied back.
 #[inline(always)]
 pub(super) unsafe fn acquire<'e>(
-    entries: &mut [Entry<'e, '_>],
-    guard: &mut BufferGuard<'_, 'e, impl Storage>,
-    temporaries: &mut Temporaries<'e>,
-    spans: &mut impl List<Span>,
-    has_features: bool,
-) -> Result<(), Failure> {
-    for entry in entries {
-        // SAFETY: the contract is the same.
-        unsafe { acquire_one(entry, guard, temporaries, spans, has_features) }
-            .map_err(|error| Failure::Refused(entry.origin().cuda(error).into()))?;
-    }
-    Ok(())
-}
-
-/// # Safety
-/// As [`acquire`].
-#[inline(always)]
-unsafe fn acquire_one<'e>(
     entry: &mut Entry<'e, '_>,
     guard: &mut BufferGuard<'_, 'e, impl Storage>,
     temporaries: &mut Temporaries<'e>,
     spans: &mut impl List<Span>,
     has_features: bool,
-) -> DriverResult<()> {
+) -> Result<(), Failure> {
+    let origin = entry.origin();
+    let failed = |error| Failure::Refused(origin.cuda(error).into());
     let (target, start) = (entry.target, spans.len());
-    bind(guard.batches, target)?;
+    bind(guard.batches, target).map_err(failed)?;
     for operand in &mut *entry.operands {
         // SAFETY: the caller keeps it borrowed.
-        spans.push(unsafe { guard.acquire(operand, target) }?);
+        spans.push(unsafe { guard.acquire(operand, target) }.map_err(failed)?);
     }
     if has_features {
         if entry.plan.staging == Staging::AllToAllInPlace {
             spans.push(spans[start]);
         }
-        let batch = guard.batches.iter().find(|batch| batch.holds(target));
-        let batch = batch.expect("every entry is in a batch");
+        let (is_capturing, spans) = (guard.batches[0].is_capturing, &mut spans[start..]);
+        // SAFETY: these are the entry's buffers, which have just been acquired.
+        let mut call = unsafe { Buffers::new(entry, is_capturing, spans, temporaries) };
         for feature in Features::of(&target.state) {
-            // SAFETY: these are the entry's buffers, which have just been acquired.
-            unsafe { feature.stage(entry, batch, &mut spans[start..], temporaries) }?;
+            feature.stage(&mut call).map_err(failed)?;
         }
     }
     if entry.plan.scratch_bytes > 0 {
-        spans.push(temporaries.allocate(target, entry.plan.scratch_bytes)?);
+        spans.push(
+            temporaries
+                .allocate(target, entry.plan.scratch_bytes)
+                .map_err(failed)?,
+        );
     }
-    entry.enqueue.before(&spans[start..], target.stream())
+    entry
+        .enqueue
+        .before(&spans[start..], target.stream())
+        .map_err(failed)
 }

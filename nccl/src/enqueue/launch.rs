@@ -11,9 +11,9 @@ use super::issue::Issue;
 use super::mark::MarkGuard;
 use super::order::{Launching, forget_refused, order};
 use super::storage::{Heap, Stack, Storage};
+use crate::feature::Checked;
 use crate::feature::entry::{Entry, StreamBatch};
 use crate::feature::temporaries::Temporaries;
-use crate::feature::{Features, Rest};
 use crate::types::buffer::INLINE_BUFFERS;
 use crate::types::error::Result;
 
@@ -33,9 +33,15 @@ fn launch<S: Storage>(entries: &mut [Entry<'_, '_>]) -> Result<()> {
     if !has_features {
         return stages::<S>(entries, &batches, false);
     }
-    around(entries, &batches, 0, &mut |entries| {
-        stages::<S>(entries, &batches, true)
-    })
+    let (batches, next) = (&*batches, 0);
+    let stages = &|entries: &mut [_]| stages::<S>(entries, batches, true);
+    Checked {
+        entries,
+        batches,
+        next,
+        stages,
+    }
+    .proceed()
 }
 
 #[inline(always)]
@@ -54,15 +60,15 @@ fn stages<'e, S: Storage>(
     let (mut temporaries, mut spans) = (Temporaries::default(), S::PerBuffer::default());
 
     // SAFETY: the entries are borrowed until the release, which follows the copies back.
-    let acquired = unsafe {
+    let acquired = entries.iter_mut().try_for_each(|entry| unsafe {
         acquire(
-            entries,
+            entry,
             &mut buffers,
             &mut temporaries,
             &mut spans,
             has_features,
         )
-    };
+    });
     let issue = Issue {
         batches,
         locks: &mut locks,
@@ -83,22 +89,4 @@ fn stages<'e, S: Storage>(
     }
     drop(locks);
     Err(failure.into_error(batches))
-}
-
-/// Runs `rest` inside each batch's features, from the first batch's feature `next` on.
-fn around<'e, 'a>(
-    entries: &mut [Entry<'e, 'a>],
-    batches: &[StreamBatch<'e>],
-    next: usize,
-    rest: Rest<'_, 'e, 'a>,
-) -> Result<()> {
-    let [batch, others @ ..] = batches else {
-        return rest(entries);
-    };
-    match Features::of(batch.state()).get(next) {
-        Some(feature) => feature.around(entries, batch, &mut |entries| {
-            around(entries, batches, next + 1, rest)
-        }),
-        None => around(entries, others, 0, rest),
-    }
 }

@@ -6,13 +6,38 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::entry::{Entry, Launch, Marker, StreamBatch};
-use super::temporaries::Temporaries;
-use crate::ffi::cuda::{DriverResult, Span};
+use super::temporaries::Buffers;
+use crate::ffi::cuda::DriverResult;
 use crate::state::comm_state::{CommState, HandleGuard};
 use crate::types::error::{Origin, Result};
 
-/// The stages of a launch that follow its check.
-pub(crate) type Rest<'r, 'e, 'a> = &'r mut dyn FnMut(&mut [Entry<'e, 'a>]) -> Result<()>;
+/// A launch that has been checked, as one of its features sees it.
+pub(crate) struct Checked<'l, 'e, 'a> {
+    pub entries: &'l mut [Entry<'e, 'a>],
+    /// The feature's own, and those whose features come later.
+    pub batches: &'l [StreamBatch<'e>],
+    /// Among the first batch's features.
+    pub next: usize,
+    pub stages: &'l dyn Fn(&mut [Entry<'e, 'a>]) -> Result<()>,
+}
+
+impl<'e> Checked<'_, 'e, '_> {
+    pub(crate) fn batch(&self) -> &StreamBatch<'e> {
+        &self.batches[0]
+    }
+
+    /// Goes on to the other features, and then to the stages.
+    pub(crate) fn proceed(mut self) -> Result<()> {
+        while let [batch, others @ ..] = self.batches {
+            self.next += 1;
+            if let Some(feature) = Features::of(batch.state()).get(self.next - 1) {
+                return feature.around(self);
+            }
+            (self.batches, self.next) = (others, 0);
+        }
+        (self.stages)(self.entries)
+    }
+}
 
 /// What a communicator has beyond plain calls.
 ///
@@ -20,28 +45,13 @@ pub(crate) type Rest<'r, 'e, 'a> = &'r mut dyn FnMut(&mut [Entry<'e, 'a>]) -> Re
 /// [joined](Features::join_launches), or for a call that may need staging, and then for all features.
 pub(crate) trait Feature: Any + Send + Sync {
     /// After the check, once for each batch, and with nothing locked. It may refuse the launch, make
-    /// launches of its own first, and hold things until `rest` has returned.
-    fn around<'e, 'a>(
-        &self,
-        entries: &mut [Entry<'e, 'a>],
-        _batch: &StreamBatch<'e>,
-        rest: Rest<'_, 'e, 'a>,
-    ) -> Result<()> {
-        rest(entries)
+    /// launches of its own first, and hold things while the launch proceeds.
+    fn around(&self, launch: Checked<'_, '_, '_>) -> Result<()> {
+        launch.proceed()
     }
 
-    /// May give NCCL temporary memory in place of a buffer.
-    ///
-    /// # Safety
-    /// The buffers are `entry`'s, and stay acquired until `temporaries` has copied back. An
-    /// all-to-all in place has its one buffer twice.
-    unsafe fn stage<'e>(
-        &self,
-        _entry: &Entry<'e, '_>,
-        _batch: &StreamBatch<'e>,
-        _buffers: &mut [Span],
-        _temporaries: &mut Temporaries<'e>,
-    ) -> DriverResult<()> {
+    /// For each call. It may give NCCL temporary memory in place of a buffer.
+    fn stage(&self, _: &mut Buffers<'_, '_, '_>) -> DriverResult<()> {
         Ok(())
     }
 

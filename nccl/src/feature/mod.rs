@@ -4,4 +4,4 @@ pub(crate) mod entry;
 mod interface;
 pub(crate) mod temporaries;
 
-pub(crate) use interface::{Feature, Features, Rest};
+pub(crate) use interface::{Checked, Feature, Features};

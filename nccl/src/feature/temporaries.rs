@@ -3,6 +3,7 @@
 
 use smallvec::SmallVec;
 
+use super::entry::Entry;
 use crate::ffi::cuda::{self, DriverResult, Span};
 use crate::ffi::memory::copy;
 use crate::scratch::stream_memory::Temporary;
@@ -44,29 +45,6 @@ impl<'e> Temporaries<'e> {
         Ok(Span { address, bytes })
     }
 
-    /// Returns `bytes` of memory that hold `buffer`'s data from `offset` on.
-    ///
-    /// # Safety
-    /// `target`'s stream may use the buffer as `copies` says, until after [`copy_back`](Self::copy_back).
-    pub(crate) unsafe fn replace(
-        &mut self,
-        target: &'e StreamTarget,
-        buffer: Span,
-        copies: Copies,
-        (offset, bytes): (usize, usize),
-    ) -> DriverResult<Span> {
-        assert!(offset + buffer.bytes <= bytes);
-        let memory = self.allocate(target, bytes)?;
-        let address = memory.address + offset as u64;
-        if copies != Copies::Out {
-            // SAFETY: the caller vouches for the buffer, and the memory has room for it.
-            unsafe { copy(Span { address, ..buffer }, buffer.address, target.stream()) }?;
-        }
-        let held = self.0.last_mut().expect("it was just allocated");
-        held.output = (copies != Copies::In).then_some((buffer, address));
-        Ok(memory)
-    }
-
     /// Queues the copies to the outputs, once NCCL has launched. The newest comes first, since its
     /// buffer may itself be temporary.
     #[inline(always)]
@@ -74,7 +52,7 @@ impl<'e> Temporaries<'e> {
         for Held { target, output, .. } in self.0.iter().rev() {
             if let &Some((to, from)) = output {
                 cuda::bind(&target.state.context)?;
-                // SAFETY: `replace`'s caller vouched for the buffer, and the memory holds as much.
+                // SAFETY: the buffer is still acquired, and the memory holds as much.
                 unsafe { copy(to, from, target.stream()) }?;
             }
         }
@@ -102,5 +80,76 @@ impl Drop for Temporaries<'_> {
         if !self.0.is_empty() {
             self.free();
         }
+    }
+}
+
+/// The memory that NCCL is to be given for one call.
+pub(crate) struct Buffers<'l, 'e, 'a> {
+    pub entry: &'l Entry<'e, 'a>,
+    pub is_capturing: bool,
+    spans: &'l mut [Span],
+    temporaries: &'l mut Temporaries<'e>,
+}
+
+impl<'l, 'e, 'a> Buffers<'l, 'e, 'a> {
+    /// # Safety
+    /// `spans` are `entry`'s buffers, which stay acquired until `temporaries` has copied back. An
+    /// all-to-all in place has its one buffer twice.
+    pub(crate) unsafe fn new(
+        entry: &'l Entry<'e, 'a>,
+        is_capturing: bool,
+        spans: &'l mut [Span],
+        temporaries: &'l mut Temporaries<'e>,
+    ) -> Self {
+        Self {
+            entry,
+            is_capturing,
+            spans,
+            temporaries,
+        }
+    }
+
+    pub(crate) fn spans(&self) -> &[Span] {
+        self.spans
+    }
+
+    /// Puts temporary memory in a buffer's place. With `padding`, it is so many bytes longer before
+    /// the data and after it.
+    pub(crate) fn replace(
+        &mut self,
+        index: usize,
+        copies: Copies,
+        padding: Option<[usize; 2]>,
+    ) -> DriverResult<()> {
+        assert!(copies == Copies::In || index > 0 || !self.entry.plan.has_input);
+        let (target, buffer, [before, after]) = (
+            self.entry.target,
+            self.spans[index],
+            padding.unwrap_or_default(),
+        );
+        self.spans[index] = self
+            .temporaries
+            .allocate(target, before + buffer.bytes + after)?;
+        let address = self.spans[index].address + before as u64;
+        if copies != Copies::Out {
+            // SAFETY: the buffer is acquired, and the memory has room for it.
+            unsafe { copy(Span { address, ..buffer }, buffer.address, target.stream()) }?;
+        }
+        let held = self
+            .temporaries
+            .0
+            .last_mut()
+            .expect("it was just allocated");
+        held.output = (copies != Copies::In).then_some((buffer, address));
+        Ok(())
+    }
+
+    /// Makes the call one in place, by copying its input to that byte of its output.
+    pub(crate) fn move_input(&mut self, offset: usize) -> DriverResult<()> {
+        let (src, dst) = (self.spans[0], self.spans[1]);
+        assert!(offset + src.bytes <= dst.bytes);
+        self.spans[0].address = dst.address + offset as u64;
+        // SAFETY: both buffers are acquired, and the input fits there.
+        unsafe { copy(self.spans[0], src.address, self.entry.target.stream()) }
     }
 }

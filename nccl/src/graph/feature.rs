@@ -7,8 +7,8 @@ use std::time::Duration;
 use once_cell::sync::OnceCell;
 
 use super::{kept, recording};
-use crate::feature::entry::{Entry, Launch, Marker, StreamBatch};
-use crate::feature::{Feature, Features, Rest};
+use crate::feature::entry::{Launch, Marker, StreamBatch};
+use crate::feature::{Checked, Feature, Features};
 use crate::ffi::cuda::{self, RelaxedCaptureMode};
 use crate::ffi::graph::Executable;
 use crate::os::deadline::Deadline;
@@ -101,17 +101,13 @@ impl Graphs {
 }
 
 impl Feature for Graphs {
-    fn around<'e, 'a>(
-        &self,
-        entries: &mut [Entry<'e, 'a>],
-        batch: &StreamBatch<'e>,
-        rest: Rest<'_, 'e, 'a>,
-    ) -> Result<()> {
-        recording::check_buffers(entries)?;
+    fn around(&self, launch: Checked<'_, '_, '_>) -> Result<()> {
+        recording::check_buffers(launch.entries)?;
+        let batch = launch.batch();
         // Beside a graph, NCCL queries an event in each launch, which would spoil another thread's capture.
         let relaxed = self.may_exist(batch).then(RelaxedCaptureMode::new);
         let _relaxed = relaxed.transpose().map_err(|error| batch.failed(error))?;
-        rest(entries)
+        launch.proceed()
     }
 
     fn before(&self, launch: &Launch<'_, '_, '_>) -> Result<()> {

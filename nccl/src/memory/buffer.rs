@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DriverError};
 
-use super::block::{Block, MemoryKind, Registration};
+use super::block::{Block, MemoryKind};
 use super::window::PendingWindow;
 use crate::comm::Comm;
 use crate::enqueue::check::check_eager_target;
@@ -81,7 +81,7 @@ impl Comm {
             let block = Block::new(state, bytes.max(1))?;
             // SAFETY: the block holds `len` elements, of which any bits are valid, and `Drop`
             // takes it back before cudarc could free it.
-            let wrap = || unsafe { stream.upgrade_device_ptr(block.address, len) };
+            let wrap = || unsafe { stream.upgrade_device_ptr(block.span.address, len) };
             // cudarc panics if it cannot make the slice's events.
             let Ok(slice) = catch_unwind(AssertUnwindSafe(wrap)) else {
                 block.release(&comm.target, true, false);
@@ -131,9 +131,7 @@ impl<T> CommBuffer<T> {
 
     /// The kind that was asked for, or a lesser one if that was not to be had.
     pub fn kind(&self) -> MemoryKind {
-        (self.block.as_ref()).map_or(MemoryKind::Plain, |block| {
-            block.kind(&self.comm.target.state)
-        })
+        (self.block.as_ref()).map_or(MemoryKind::Plain, |block| block.kind)
     }
 
     /// The elements, to read or to slice.
@@ -154,7 +152,7 @@ impl<T> CommBuffer<T> {
     /// [`sys`](crate::sys), and lasts until the buffer is dropped or the communicator is aborted.
     #[doc(alias = "ncclWindow_t")]
     pub fn window(&self) -> Option<nccl_sys::ncclWindow_t> {
-        self.registration()?.window()
+        self.block.as_ref()?.window()
     }
 
     /// Where this GPU's kernels reach `rank`'s part of the window (NCCL 2.29). `None` if the buffer is
@@ -171,10 +169,6 @@ impl<T> CommBuffer<T> {
         let state = &self.comm.target.state;
         (state.origin("peer_address")).rank_below("rank", rank, state.size)?;
         (self.block.as_ref()).map_or(Ok(None), |block| block.peer_address(state, rank))
-    }
-
-    pub(super) fn registration(&self) -> Option<Registration> {
-        self.block.as_ref()?.registration
     }
 }
 

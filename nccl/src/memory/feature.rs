@@ -5,13 +5,14 @@ use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::CudaContext;
 
-use super::regions::Regions;
+use super::regions::{Region, Regions};
 use super::staging;
-use crate::feature::entry::{Entry, Launch, StreamBatch};
-use crate::feature::temporaries::Temporaries;
-use crate::feature::{Feature, Features, Rest};
+use crate::feature::entry::Launch;
+use crate::feature::temporaries::Buffers;
+use crate::feature::{Checked, Feature, Features};
 use crate::ffi::cuda::{DriverResult, Span};
 use crate::ffi::module::{Kernel, Module};
+use crate::ffi::nccl::call;
 use crate::state::comm_state::{CommState, HandleGuard};
 use crate::state::health::Health;
 use crate::supervise::management::await_worker;
@@ -46,8 +47,38 @@ impl Memory {
         Features::get(state)
     }
 
+    /// Does nothing unless memory is registered at `start`.
+    ///
+    /// # Safety
+    /// It is used no more, and its work has finished.
+    pub(super) unsafe fn deregister(
+        &self,
+        state: &CommState,
+        guard: &mut HandleGuard<'_>,
+        operation: &'static str,
+        start: u64,
+    ) -> Result<()> {
+        state.require_alive(operation)?;
+        await_worker(state, guard, operation)?;
+        let (caller, comm) = (
+            state.caller(operation),
+            state.handle(guard, operation)?.raw(),
+        );
+        let Some(Region { handle, window, .. }) = self.regions.remove(start) else {
+            return Ok(());
+        };
+        // SAFETY: the handle is locked, and the caller vouches for the rest.
+        unsafe {
+            match window {
+                None => call!(caller, ?ncclCommDeregister(comm, handle as _)),
+                Some(_) => call!(caller, ?ncclCommWindowDeregister(comm, handle as _)),
+            }
+        }?;
+        await_worker(state, guard, operation)
+    }
+
     /// Frees the memory that was dropped earlier, if `is_chosen` given its number as a window, and
-    /// unless the communicator has failed. Its work must have finished.
+    /// unless the communicator has failed. The calls that were made on it must have finished.
     pub(super) fn free_deferred(
         &self,
         state: &CommState,
@@ -55,52 +86,31 @@ impl Memory {
         operation: &'static str,
         is_chosen: impl Fn(Option<usize>) -> bool,
     ) {
-        for mut memory in self.regions.take_deferred(is_chosen) {
-            let mut deregister = || {
-                state.require_alive(operation)?;
-                await_worker(state, guard, operation)?;
-                memory.deregister(state.handle(guard, operation)?)?;
-                await_worker(state, guard, operation)
-            };
-            let outcome = deregister().inspect_err(|error| log::warn!("{error}"));
-            if outcome.is_err() || !memory.is_idle() {
-                self.regions.defer(memory);
+        for (start, allocation) in self.regions.take_deferred(is_chosen) {
+            // SAFETY: it was dropped, and those calls have finished.
+            let outcome = unsafe { self.deregister(state, guard, operation, start) };
+            let outcome = outcome.inspect_err(|error| log::warn!("{error}"));
+            if outcome.is_err() || allocation.as_ref().is_some_and(|memory| !memory.is_idle()) {
+                self.regions.defer(start, allocation);
             }
         }
     }
 }
 
 impl Feature for Memory {
-    fn around<'e, 'a>(
-        &self,
-        entries: &mut [Entry<'e, 'a>],
-        batch: &StreamBatch<'e>,
-        rest: Rest<'_, 'e, 'a>,
-    ) -> Result<()> {
-        let is_zero_copy =
-            |entry: &&Entry<'_, '_>| entry.target.is_zero_copy && batch.holds(entry.target);
-        (entries.iter().filter(is_zero_copy))
-            .try_for_each(|entry| staging::check_zero_copy(entry, &self.regions))?;
-        rest(entries)
+    fn around(&self, launch: Checked<'_, '_, '_>) -> Result<()> {
+        let own = launch
+            .entries
+            .iter()
+            .filter(|entry| launch.batch().holds(entry.target));
+        for entry in own.filter(|entry| entry.target.is_zero_copy) {
+            staging::check_zero_copy(entry, &self.regions)?;
+        }
+        launch.proceed()
     }
 
-    unsafe fn stage<'e>(
-        &self,
-        entry: &Entry<'e, '_>,
-        batch: &StreamBatch<'e>,
-        buffers: &mut [Span],
-        temporaries: &mut Temporaries<'e>,
-    ) -> DriverResult<()> {
-        // SAFETY: the contract is the same.
-        unsafe {
-            staging::stage(
-                entry,
-                batch.is_capturing,
-                &self.regions,
-                buffers,
-                temporaries,
-            )
-        }
+    fn stage(&self, call: &mut Buffers<'_, '_, '_>) -> DriverResult<()> {
+        staging::stage(call, &self.regions)
     }
 
     fn before(&self, launch: &Launch<'_, '_, '_>) -> Result<()> {

@@ -1,10 +1,10 @@
 //! Device memory that NCCL knows in advance, and can therefore use without copies.
 #![allow(unsafe_code)]
 
+mod allocation;
 pub(crate) mod block;
 mod buffer;
 mod feature;
-mod listing;
 mod one_sided;
 mod regions;
 mod registration;
@@ -15,4 +15,4 @@ pub use block::MemoryKind;
 pub use buffer::CommBuffer;
 pub(crate) use feature::Memory;
 pub use registration::RegisteredMemory;
-pub(crate) use staging::is_zero_copy;
+pub(crate) use staging::is_direct;

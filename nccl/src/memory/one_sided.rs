@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use nccl_sys::ncclWaitSignalDesc_t;
 
-use super::block::Registration;
 use super::buffer::CommBuffer;
 use super::feature::Memory;
 use crate::comm::Comm;
-use crate::ffi::nccl::{call, int};
-use crate::operations::launch_args::LaunchArgs;
+use crate::ffi::nccl::int;
+use crate::operations::launch_args::{LaunchArgs, launch};
 use crate::operations::signature::{Kind, Peers, Signature};
 use crate::operations::validator::Validator;
 use crate::types::buffer::Buffer;
@@ -49,7 +48,8 @@ impl Comm {
                  `MemoryKind::Window`, and see that `kind` says so"
             ))
         };
-        let target = (window.registration().and_then(Registration::window))
+        let target = window
+            .window()
             .filter(|_| Arc::ptr_eq(state, &window.comm.target.state))
             .ok_or_else(|| outside("window"))?;
         if offset >= window.len() || count > window.len() - offset {
@@ -67,7 +67,7 @@ impl Comm {
             // SAFETY: the input holds `count` elements. They fit the peer's window, which is as
             // long as ours, and the caller answers for its other uses.
             unsafe {
-                call!(args.caller, ?ncclPutSignal(args.input(0), count, data_type, int(peer), target, offset, 0, 0, 0, args.comm, args.stream))
+                launch!(args, ?ncclPutSignal(args.input(0), count, data_type, int(peer), target, offset, 0, 0, 0))
             }
         })?)
     }
@@ -89,9 +89,7 @@ impl Comm {
             None,
             move |args: &LaunchArgs| {
                 // SAFETY: `peer` is a rank, and signal 0 of context 0 always exists.
-                unsafe {
-                    call!(args.caller, ?ncclSignal(int(peer), 0, 0, 0, args.comm, args.stream))
-                }
+                unsafe { launch!(args, ?ncclSignal(int(peer), 0, 0, 0)) }
             },
         )?)
     }
@@ -124,9 +122,7 @@ impl Comm {
                     ctx: 0,
                 };
                 // SAFETY: there is one descriptor, which NCCL copies, and `peer` is a rank.
-                unsafe {
-                    call!(args.caller, ?ncclWaitSignal(1, &mut signals, args.comm, args.stream))
-                }
+                unsafe { launch!(args, ?ncclWaitSignal(1, &mut signals)) }
             },
         )?)
     }

@@ -1,24 +1,11 @@
 //! The memory that is registered with a communicator.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Mutex;
 
-use crate::ffi::comm::CommRef;
+use super::allocation::Allocation;
 use crate::ffi::cuda::Span;
-use crate::ffi::nccl::Status;
 use crate::os::mutex::lock;
-use crate::types::error::Result;
-
-/// Memory that was dropped when it could not be deregistered. Dropping this frees it.
-pub(crate) trait DeferredFree: Send {
-    /// `comm` is healthy, and its work has finished.
-    fn deregister(&mut self, comm: CommRef<'_>) -> Result<Status>;
-
-    fn is_idle(&self) -> bool;
-
-    /// Its number, if it is a window.
-    fn window(&self) -> Option<usize>;
-}
 
 #[derive(Default)]
 pub(crate) struct Regions(Mutex<Table>);
@@ -28,69 +15,79 @@ struct Table {
     by_start: BTreeMap<u64, Region>,
     /// Windows are made together, so all ranks number them alike.
     windows: usize,
-    /// A window holds its number for as long as it is registered.
-    registered: Vec<Weak<usize>>,
-    deferred: Vec<Box<dyn DeferredFree>>,
+    /// What was dropped when it could not be deregistered, by its start.
+    deferred: BTreeMap<u64, Option<Allocation>>,
 }
 
 #[derive(Clone, Copy)]
-struct Region {
+pub(super) struct Region {
     bytes: usize,
-    window: Option<usize>,
+    /// NCCL's name for the registration. It is a number here, so that it can cross threads.
+    pub handle: usize,
+    pub window: Option<usize>,
 }
 
 impl Regions {
-    /// Returns the number of a window.
-    pub(crate) fn insert(&self, start: u64, bytes: usize, is_window: bool) -> Option<Arc<usize>> {
+    pub(super) fn insert(
+        &self,
+        Span { address, bytes }: Span,
+        handle: usize,
+        is_window: bool,
+    ) -> Region {
         let mut table = lock(&self.0);
         table.windows += usize::from(is_window);
         let window = is_window.then_some(table.windows);
-        table.by_start.insert(start, Region { bytes, window });
-        let number = window.map(Arc::new);
-        table.registered.extend(number.as_ref().map(Arc::downgrade));
-        number
+        let region = Region {
+            bytes,
+            handle,
+            window,
+        };
+        table.by_start.insert(address, region);
+        region
     }
 
-    /// The numbers of the windows that are registered, and of those that only wait to be freed.
-    pub(super) fn windows(&self) -> [Vec<usize>; 2] {
-        let mut table = lock(&self.0);
-        table.registered.retain(|number| number.strong_count() > 0);
-        let registered = table
-            .registered
-            .iter()
-            .filter_map(|number| Some(*number.upgrade()?));
-        [
-            registered.collect(),
-            table
-                .deferred
-                .iter()
-                .filter_map(|memory| memory.window())
-                .collect(),
-        ]
+    pub(super) fn remove(&self, start: u64) -> Option<Region> {
+        lock(&self.0).by_start.remove(&start)
     }
 
-    pub(crate) fn remove(&self, start: u64) {
-        lock(&self.0).by_start.remove(&start);
+    /// Keeps memory that NCCL may still refer to.
+    pub(super) fn defer(&self, start: u64, allocation: Option<Allocation>) {
+        lock(&self.0).deferred.insert(start, allocation);
     }
 
-    /// Keeps memory that NCCL may still refer to until the communicator resumes or ends.
-    pub(crate) fn defer(&self, memory: Box<dyn DeferredFree>) {
-        lock(&self.0).deferred.push(memory);
-    }
-
+    /// Takes what `is_chosen`, given its number if it is a window.
     pub(super) fn take_deferred(
         &self,
         is_chosen: impl Fn(Option<usize>) -> bool,
-    ) -> Vec<Box<dyn DeferredFree>> {
-        lock(&self.0)
-            .deferred
-            .extract_if(.., |memory| is_chosen(memory.window()))
-            .collect()
+    ) -> BTreeMap<u64, Option<Allocation>> {
+        let Table {
+            by_start, deferred, ..
+        } = &mut *lock(&self.0);
+        let window = |start: &u64| by_start.get(start)?.window;
+        let chosen;
+        (chosen, *deferred) = std::mem::take(deferred)
+            .into_iter()
+            .partition(|(start, _)| is_chosen(window(start)));
+        chosen
+    }
+
+    /// The number of each window, and whether it has been dropped.
+    pub(super) fn windows(&self) -> BTreeMap<usize, bool> {
+        let table = lock(&self.0);
+        let describe = |(start, region): (_, &Region)| {
+            Some((region.window?, table.deferred.contains_key(start)))
+        };
+        table.by_start.iter().filter_map(describe).collect()
     }
 
     /// An empty view at the very end of a buffer counts too, as its rank must decide like the rest.
-    pub(crate) fn holds(&self, Span { address, bytes }: Span) -> bool {
+    pub(super) fn holds(&self, Span { address, bytes }: Span) -> bool {
         self.find(address).is_some() || bytes == 0 && self.find(address.saturating_sub(1)).is_some()
+    }
+
+    pub(super) fn overlaps(&self, Span { address, bytes }: Span) -> bool {
+        let end = address.saturating_add(bytes as u64);
+        self.find(address).is_some() || lock(&self.0).by_start.range(address..end).next().is_some()
     }
 
     pub(crate) fn is_window(&self, address: u64) -> bool {

@@ -48,8 +48,8 @@ impl Comm {
     ///
     /// # Errors
     /// If `address` is null or misaligned, or the range is not one allocation and this NCCL would get
-    /// that wrong. Also if it overlaps registered memory: only the very same range
-    /// can be registered with a second communicator. Otherwise as [`alloc`](Self::alloc).
+    /// that wrong. Also if it overlaps memory that is registered with this communicator.
+    /// Otherwise as [`alloc`](Self::alloc).
     #[doc(alias("ncclCommRegister", "ncclCommWindowRegister"))]
     #[track_caller]
     pub unsafe fn register(
@@ -90,15 +90,15 @@ impl Comm {
                 )));
             }
         }
-        let is_new = !Memory::of(state).regions.holds(Span { address, bytes });
-        // SAFETY: the caller keeps the memory allocated.
-        let block = is_new.then(|| unsafe { Block::borrowed(state, address, bytes) });
-        let block = block.flatten().ok_or_else(|| {
-            refuse(format!(
+        let span = Span { address, bytes };
+        if Memory::of(state).regions.overlaps(span) {
+            return Err(refuse(format!(
                 "{bytes} bytes at {address:#x} overlap memory that is registered already. \
                  Deregister that first"
-            ))
-        })?;
+            )));
+        }
+        // SAFETY: the caller keeps the memory allocated.
+        let block = unsafe { Block::borrowed(span) };
         let signature = validator.signature(bytes, DataType::U8, Peers::All);
         let window = match is_window {
             true => Some(PendingWindow::begin(self, signature)?),
@@ -122,9 +122,7 @@ impl Comm {
 impl RegisteredMemory {
     /// The kind that was asked for, or a lesser one if that was not to be had.
     pub fn kind(&self) -> MemoryKind {
-        (self.block.as_ref()).map_or(MemoryKind::Plain, |block| {
-            block.kind(&self.comm.target.state)
-        })
+        (self.block.as_ref()).map_or(MemoryKind::Plain, |block| block.kind)
     }
 
     /// Waits as [`Comm::synchronize`] does, and ends the registration. `Ok` means that the memory

@@ -1,12 +1,11 @@
 //! Keeping from NCCL the buffers that it gets wrong. Such a buffer is *staged*: NCCL is given plain,
 //! aligned, temporary memory in its place.
 
-use super::listing::is_nccl_memory;
 use super::regions::Regions;
 use crate::feature::entry::Entry;
-use crate::feature::temporaries::{Copies, Temporaries};
+use crate::feature::temporaries::{Buffers, Copies};
 use crate::ffi::cuda::{DriverResult, Span};
-use crate::ffi::memory::{can_be_shared, copy};
+use crate::ffi::memory::can_be_shared;
 use crate::operations::call::Staging;
 use crate::operations::signature::Kind;
 use crate::state::target::StreamTarget;
@@ -23,18 +22,20 @@ fn is_large(target: &StreamTarget, bytes: usize) -> bool {
     bytes > if is_tuned { 0 } else { 16 << 10 }
 }
 
-/// Whether a message goes straight from or to `buffer`.
-pub(crate) fn is_zero_copy(target: &StreamTarget, buffer: &Operand<'_>) -> bool {
-    target.is_zero_copy && is_large(target, buffer.bytes()) && is_nccl_memory(buffer.address())
+/// Whether `buffer` is large enough to go direct, and if so whether it is registered.
+pub(crate) fn is_direct(
+    target: &StreamTarget,
+    regions: &Regions,
+    buffer: &Operand<'_>,
+) -> Option<bool> {
+    let (address, bytes) = (buffer.address(), buffer.bytes());
+    is_large(target, bytes).then(|| regions.holds(Span { address, bytes }))
 }
 
 /// Refuses a buffer that would not match the registered one at the other end.
 #[cold]
 pub(super) fn check_zero_copy(entry: &Entry<'_, '_>, regions: &Regions) -> Result<()> {
-    let is_plain = |operand: &Operand<'_>| {
-        let (address, bytes) = (operand.address(), operand.bytes());
-        is_large(entry.target, bytes) && !regions.holds(Span { address, bytes })
-    };
+    let is_plain = |buffer| is_direct(entry.target, regions, buffer) == Some(false);
     // Without any registered memory, as on an old NCCL, the peers have none either.
     if matches!(entry.plan.staging, Staging::Message | Staging::Parts)
         && !regions.is_empty()
@@ -60,23 +61,10 @@ pub(super) fn summed_or_gathered(entry: &Entry<'_, '_>) -> (usize, usize) {
     }
 }
 
-/// Replaces those of `buffers` that NCCL must not be given.
-///
-/// # Safety
-/// As [`Feature::stage`](crate::feature::Feature::stage).
-pub(super) unsafe fn stage<'e>(
-    entry: &Entry<'e, '_>,
-    is_capturing: bool,
-    regions: &Regions,
-    buffers: &mut [Span],
-    temporaries: &mut Temporaries<'e>,
-) -> DriverResult<()> {
-    let (target, plan, workarounds) = (entry.target, entry.plan, entry.target.state.workarounds);
-    let mut replace = |buffer: &mut Span, copies| {
-        // SAFETY: it is one of the entry's, and only an output is copied to.
-        *buffer = unsafe { temporaries.replace(target, *buffer, copies, (0, buffer.bytes)) }?;
-        Ok(())
-    };
+/// Replaces those of the call's buffers that NCCL must not be given.
+pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> DriverResult<()> {
+    let (entry, target) = (call.entry, call.entry.target);
+    let (plan, workarounds) = (entry.plan, target.state.workarounds);
     // An output is copied back whole, so what the call leaves alone must be there too.
     let copies = |index| match plan.staging {
         Staging::AllToAllInPlace => [Copies::In, Copies::Out][index],
@@ -89,42 +77,40 @@ pub(super) unsafe fn stage<'e>(
 
     if workarounds.has(Fault::MisalignedLl128) || workarounds.has(Fault::MisalignedWindows) {
         let (len, per_call) = summed_or_gathered(entry);
-        for call in buffers[..len].chunks_mut(per_call) {
-            let misaligned = misaligned(entry, regions, call);
-            (call.iter_mut().enumerate().take(misaligned))
-                .try_for_each(|(index, buffer)| replace(buffer, copies(index)))?;
+        for first in (0..len).step_by(per_call) {
+            let spans = &call.spans()[first..len.min(first + per_call)];
+            for index in first..first + misaligned(entry, regions, spans) {
+                call.replace(index, copies(index), None)?;
+            }
         }
     }
 
     // Each rank decides from its own pointers whether data goes straight between the buffers, and
     // takes it that its peer decided alike. So what the ranks cannot know of each other is made plain.
     let is_own = |buffer: &Span| regions.holds(*buffer);
-    let registers_all = is_capturing && workarounds.has(Fault::CaptureRegisters);
+    let registers_all = call.is_capturing && workarounds.has(Fault::CaptureRegisters);
     let may_be_registered =
-        |address| is_nccl_memory(address) || registers_all && can_be_shared(address);
+        |buffer: &Span| is_own(buffer) || registers_all && can_be_shared(buffer.address);
     let is_unchecked =
-        plan.is_compound || is_capturing || workarounds.has(Fault::MixedKindsInParts);
+        plan.is_compound || call.is_capturing || workarounds.has(Fault::MixedKindsInParts);
     let may_be_mixed = workarounds.has(Fault::MixedKinds)
-        && match (plan.staging, &mut *buffers) {
+        && match (plan.staging, call.spans()) {
             (Staging::Message, _) => !target.is_zero_copy,
             (Staging::Parts, _) => !target.is_zero_copy && is_unchecked,
             (Staging::AllToAllInPlace, _) => is_unchecked,
             (Staging::AllToAll { .. }, all) => is_unchecked && !all.iter().all(is_own),
-            (Staging::Broadcast(offset), [src, dst])
-                if may_be_registered(dst.address) && !is_own(src) =>
-            {
-                // In place, the root passes the same kind of memory as the other ranks.
-                let from = std::mem::replace(&mut src.address, dst.address + offset as u64);
-                // SAFETY: both buffers are acquired, and the input fits there in the output.
-                return unsafe { copy(*src, from, target.stream()) };
+            // In place, the root passes the same kind of memory as the other ranks.
+            (Staging::Broadcast(offset), [src, dst]) if may_be_registered(dst) && !is_own(src) => {
+                return call.move_input(offset);
             }
             _ => false,
         };
-    for (index, buffer) in buffers.iter_mut().enumerate() {
+    for index in 0..call.spans().len() {
+        let buffer = call.spans()[index];
         if index == 0 && plan.staging == Staging::AllToAllInPlace
-            || may_be_mixed && is_large(target, buffer.bytes) && may_be_registered(buffer.address)
+            || may_be_mixed && is_large(target, buffer.bytes) && may_be_registered(&buffer)
         {
-            replace(buffer, copies(index))?;
+            call.replace(index, copies(index), None)?;
         }
     }
     Ok(())

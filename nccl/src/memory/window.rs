@@ -1,5 +1,6 @@
 //! What the ranks settle before they register a window.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -48,16 +49,16 @@ impl<'c> PendingWindow<'c> {
             let all = exchange.gather(&(would_signal, memory.regions.windows()))?;
             sets_up_signals = all.iter().all(|(would_signal, _)| *would_signal);
             let is_held = |number: &usize| {
-                (all.iter()).any(|(_, [registered, dropped])| {
-                    registered.contains(number) && !dropped.contains(number)
-                })
+                all.iter()
+                    .any(|(_, windows)| windows.get(number) == Some(&false))
             };
-            let left = all.iter().map(|(_, [registered, _])| {
-                Vec::from_iter(registered.iter().copied().filter(is_held))
-            });
-            has_one_offset = groups(left).len() == 1;
-            let (_, [_, dropped]) = &all[state.rank];
-            let unused = Vec::from_iter(dropped.iter().copied().filter(|number| !is_held(number)));
+            let split = |windows: &BTreeMap<usize, bool>| {
+                windows.keys().partition(|number| is_held(number))
+            };
+            let (held, mut unused): (Vec<Vec<usize>>, Vec<Vec<usize>>) =
+                all.iter().map(|(_, windows)| split(windows)).unzip();
+            has_one_offset = groups(held).len() == 1;
+            let unused = unused.swap_remove(state.rank);
             if !unused.is_empty() {
                 manage(state, ALLOC, move |state, guard| {
                     let is_unused = |window: Option<usize>| {

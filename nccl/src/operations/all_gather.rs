@@ -1,10 +1,10 @@
 use super::broadcast::Broadcast;
 use super::call::{Call, Enqueue, Staging};
-use super::launch_args::{LaunchArgs, part_of};
+use super::launch_args::{LaunchArgs, launch};
 use super::lower::{Lower, Operation};
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
-use crate::ffi::nccl::{Status, call};
+use crate::ffi::nccl::Status;
 use crate::types::buffer::{Operand, Source, Target};
 use crate::types::error::Result;
 use crate::workarounds::Fault;
@@ -47,13 +47,9 @@ impl<'a> AllGather<'a> {
         // SAFETY: the caller vouches for the buffers.
         unsafe {
             if args.workarounds.has(Fault::NvlsOrder) {
-                let parts = (0..args.size).map(|rank| (rank, part_of(rank, count)));
-                return Broadcast::enqueue_parts(args, parts, src as u64);
+                return Broadcast::enqueue_parts(args, args.parts(count), src as u64);
             }
-            call!(
-                args.caller,
-                ncclAllGather(src, dst, count, data_type, args.comm, args.stream)
-            )
+            launch!(args, ncclAllGather(src, dst, count, data_type))
         }
     }
 }

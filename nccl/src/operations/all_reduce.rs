@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::call::{Call, Enqueue};
-use super::launch_args::LaunchArgs;
+use super::launch_args::{LaunchArgs, launch};
 use super::lower::{Lower, Operation};
 use super::own_sum::OwnSum;
 use super::signature::{Kind, Peers};
@@ -58,10 +58,7 @@ impl<'a> AllReduce<'a> {
         let (whole, data_type) = ((args.input(0), args.output(0), count), args.data_type.raw());
         // SAFETY: the caller vouches for the buffers.
         let all_reduce = |src, dst, count, op| unsafe {
-            call!(
-                args.caller,
-                ncclAllReduce(src, dst, count, data_type, op, args.comm, args.stream)
-            )
+            launch!(args, ncclAllReduce(src, dst, count, data_type, op))
         };
         if matches!(op, Operator::Plain(ReduceOp::Avg))
             && args.workarounds.has(Fault::NoAverageInWindows)

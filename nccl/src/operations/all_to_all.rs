@@ -1,9 +1,8 @@
 use super::call::{Call, Enqueue, Staging};
-use super::launch_args::{LaunchArgs, part_of};
+use super::launch_args::{LaunchArgs, launch};
 use super::lower::{Lower, Operation};
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
-use crate::ffi::nccl::{Status, call};
 use crate::types::buffer::{Operand, Source, Target};
 use crate::types::error::Result;
 
@@ -49,27 +48,16 @@ impl<'a> Lower<'a> for AllToAll<'a> {
                 .and_then(|()| validator.part("src", src))?,
             None => validator.part("buf", &dst)?,
         };
-        let native = comm.library.api().ncclAlltoAll.is_some();
+        let (native, dst_type) = (comm.library.api().ncclAlltoAll.is_some(), dst.data_type);
         let enqueue = move |args: &LaunchArgs| {
-            if native {
-                let (src, dst, data_type) = (
-                    args.input(0),
-                    args.output(0),
-                    args.data_type.raw_for_moving(),
-                );
-                // SAFETY: the buffers are distinct, and each has a part per rank.
-                return unsafe {
-                    call!(args.caller, ?ncclAlltoAll(src, dst, count, data_type, args.comm, args.stream))
-                };
+            let (src, dst, data_type) = (args.input(0), args.output(0), dst_type.raw_for_moving());
+            // SAFETY: the buffers are distinct, and each has a part per rank.
+            unsafe {
+                match native {
+                    true => launch!(args, ?ncclAlltoAll(src, dst, count, data_type)),
+                    false => args.exchange(args.parts(count), args.parts(count)),
+                }
             }
-            for peer in 0..args.size {
-                // SAFETY: each buffer has a part per rank.
-                unsafe {
-                    args.send(part_of(peer, count), peer)
-                        .and_then(|_| args.recv(part_of(peer, count), peer))
-                }?;
-            }
-            Ok(Status::Done)
         };
         let signature = validator.signature(count, dst.data_type, Peers::All);
         let staging = match src.is_none() && count > 0 {

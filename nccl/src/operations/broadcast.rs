@@ -1,11 +1,9 @@
-use std::ops::Range;
-
 use super::call::{Call, Enqueue, Staging};
-use super::launch_args::LaunchArgs;
+use super::launch_args::{LaunchArgs, Part, launch};
 use super::lower::{Lower, Operation};
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
-use crate::ffi::nccl::{Status, call, int};
+use crate::ffi::nccl::{Status, int};
 use crate::types::buffer::{Buffer, Operand, Target};
 use crate::types::error::Result;
 
@@ -51,7 +49,7 @@ impl<'a> Broadcast<'a> {
     /// The parts lie in the output, and this rank may read as much as its part at `own`.
     pub(super) unsafe fn enqueue_parts(
         args: &LaunchArgs,
-        parts: impl Iterator<Item = (usize, Range<usize>)>,
+        parts: impl Iterator<Item = Part>,
         own: u64,
     ) -> Result<Status> {
         for (root, part) in parts {
@@ -72,20 +70,7 @@ impl<'a> Broadcast<'a> {
             args.data_type.raw_for_moving(),
         );
         // SAFETY: the caller vouches for the buffers.
-        unsafe {
-            call!(
-                args.caller,
-                ncclBroadcast(
-                    src,
-                    dst,
-                    count,
-                    data_type,
-                    int(root),
-                    args.comm,
-                    args.stream
-                )
-            )
-        }
+        unsafe { launch!(args, ncclBroadcast(src, dst, count, data_type, int(root))) }
     }
 }
 

@@ -1,9 +1,9 @@
 use super::call::{Call, Enqueue, Staging};
-use super::launch_args::{LaunchArgs, part_of};
+use super::launch_args::{LaunchArgs, launch, part_of};
 use super::lower::{Lower, Operation};
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
-use crate::ffi::nccl::{Status, call, int};
+use crate::ffi::nccl::int;
 use crate::types::buffer::{BufferMut, Operand, Source, Target};
 use crate::types::error::Result;
 use crate::workarounds::Fault;
@@ -76,28 +76,20 @@ impl<'a> Lower<'a> for Gather<'a> {
             Staging::Parts
         };
         let enqueue = move |args: &LaunchArgs| {
-            if native {
-                let (src, dst, data_type) = (
-                    args.input(given.start),
-                    args.output(0),
-                    data_type.raw_for_moving(),
-                );
-                // SAFETY: `given` lies in the input, and the root's output has a part per rank.
-                return unsafe {
-                    call!(args.caller, ?ncclGather(src, dst, count, data_type, int(root), args.comm, args.stream))
-                };
+            let (src, dst) = (args.input(given.start), args.output(0));
+            let is_there = |rank| rank == root && src == args.output(root * count);
+            let sent = (!is_there(args.rank)).then(|| (root, given.clone()));
+            let received =
+                (args.parts(count)).filter(|&(peer, _)| args.rank == root && !is_there(peer));
+            // SAFETY: `given` lies in the input, and the root's output has a part per rank.
+            unsafe {
+                match native {
+                    true => {
+                        launch!(args, ?ncclGather(src, dst, count, data_type.raw_for_moving(), int(root)))
+                    }
+                    false => args.exchange(sent, received),
+                }
             }
-            let is_there =
-                |rank| rank == root && args.input(given.start) == args.output(root * count);
-            if !is_there(args.rank) {
-                // SAFETY: `given` lies in the input.
-                unsafe { args.send(given.clone(), root) }?;
-            }
-            for peer in (0..args.size).filter(|&peer| args.rank == root && !is_there(peer)) {
-                // SAFETY: the root's output has a part per rank.
-                unsafe { args.recv(part_of(peer, count), peer) }?;
-            }
-            Ok(Status::Done)
         };
         let signature = validator.signature(count, data_type, Peers::Root(root));
         Ok(validator

@@ -13,6 +13,20 @@ use crate::types::error::Result;
 use crate::types::reduction::{Operator, ReduceOp};
 use crate::workarounds::{Fault, Workarounds};
 
+/// A rank, and the elements of a buffer that are for it or from it.
+pub(crate) type Part = (usize, Range<usize>);
+
+/// As [`call!`], with the communicator and the stream of a [`LaunchArgs`] as the last arguments.
+macro_rules! launch {
+    ($args:expr, $function:ident($($argument:expr),*)) => {
+        $crate::ffi::nccl::call!($args.caller, $function($($argument,)* $args.comm, $args.stream))
+    };
+    ($args:expr, ?$function:ident($($argument:expr),*)) => {
+        $crate::ffi::nccl::call!($args.caller, ?$function($($argument,)* $args.comm, $args.stream))
+    };
+}
+pub(crate) use launch;
+
 /// Only `enqueue` makes one.
 ///
 /// While it exists `comm` is alive and locked, its context is current, and `stream` is its GPU's.
@@ -68,88 +82,53 @@ impl LaunchArgs<'_> {
         }
     }
 
-    /// # Safety
-    /// `part` lies in the input, and `peer` is a rank.
-    pub(crate) unsafe fn send(&self, part: Range<usize>, peer: usize) -> Result<Status> {
-        let (src, data_type) = (self.input(part.start), self.data_type.raw_for_moving());
-        // SAFETY: the caller vouches for the range.
-        unsafe {
-            if self.is_ours_to_copy(peer) {
-                return self.add_own(src as u64, part.len(), true);
-            }
-            call!(
-                self.caller,
-                ncclSend(
-                    src,
-                    part.len(),
-                    data_type,
-                    int(peer),
-                    self.comm,
-                    self.stream
-                )
-            )
-        }
-    }
-
-    /// # Safety
-    /// `part` lies in the output, and `peer` is a rank.
-    pub(crate) unsafe fn recv(&self, part: Range<usize>, peer: usize) -> Result<Status> {
-        let (dst, data_type) = (self.output(part.start), self.data_type.raw_for_moving());
-        // SAFETY: the caller vouches for the range.
-        unsafe {
-            if self.is_ours_to_copy(peer) {
-                return self.add_own(dst as u64, part.len(), false);
-            }
-            call!(
-                self.caller,
-                ncclRecv(
-                    dst,
-                    part.len(),
-                    data_type,
-                    int(peer),
-                    self.comm,
-                    self.stream
-                )
-            )
-        }
-    }
-
-    fn is_ours_to_copy(&self, peer: usize) -> bool {
-        peer == self.rank && self.workarounds.has(Fault::MessagesToSelf)
-    }
-
-    /// # Safety
-    /// One of the call's buffers holds `count` elements at `address`.
-    unsafe fn add_own(&self, address: u64, count: usize, is_send: bool) -> Result<Status> {
-        let bytes = count * self.data_type.size();
-        let end = End {
-            comm: self.comm,
-            stream: self.stream,
-            buffer: Span { address, bytes },
-            is_send,
-        };
-        // SAFETY: the launch holds the buffer, the stream and the lock until its group has ended.
-        unsafe { self.own_messages.add(end, self.fence) }
-            .map_err(|error| self.caller.origin.cuda(error))?;
-        Ok(Status::Done)
-    }
-
-    /// Sends all of the input, which in checking mode is longer than the user's buffer.
+    /// Sends parts of the input and receives parts of the output, each with its peer.
     ///
     /// # Safety
-    /// The call has an input, and `peer` is a rank.
-    pub(crate) unsafe fn send_input(&self, peer: usize) -> Result<Status> {
-        let count = self.buffers[0].bytes / self.data_type.size();
-        // SAFETY: the input is the first buffer.
-        unsafe { self.send(0..count, peer) }
+    /// The parts lie in their buffers, and the peers are ranks. For more than one, a group is open.
+    pub(crate) unsafe fn exchange(
+        &self,
+        sent: impl IntoIterator<Item = Part>,
+        received: impl IntoIterator<Item = Part>,
+    ) -> Result<Status> {
+        let sends = (sent.into_iter())
+            .map(|(peer, part)| (peer, self.input(part.start) as u64, part.len(), true));
+        let receives = (received.into_iter())
+            .map(|(peer, part)| (peer, self.output(part.start) as u64, part.len(), false));
+        let (data_type, mut status) = (self.data_type.raw_for_moving(), Status::Done);
+        for (peer, address, count, is_send) in sends.chain(receives) {
+            // SAFETY: the caller vouches for the part. The launch holds its buffer, the stream and the
+            // lock until its group has ended.
+            unsafe {
+                if peer == self.rank && self.workarounds.has(Fault::MessagesToSelf) {
+                    let (comm, stream, bytes) =
+                        (self.comm, self.stream, count * self.data_type.size());
+                    let end = End {
+                        comm,
+                        stream,
+                        buffer: Span { address, bytes },
+                        is_send,
+                    };
+                    (self.own_messages.add(end, self.fence))
+                        .map_err(|error| self.caller.origin.cuda(error))?;
+                } else if is_send {
+                    status = launch!(self, ncclSend(address as _, count, data_type, int(peer)))?;
+                } else {
+                    status = launch!(self, ncclRecv(address as _, count, data_type, int(peer)))?;
+                }
+            }
+        }
+        Ok(status)
     }
 
-    /// # Safety
-    /// The call has an output, and `peer` is a rank.
-    pub(crate) unsafe fn recv_output(&self, peer: usize) -> Result<Status> {
-        let count = self.buffers[self.buffers.len() - 1].bytes / self.data_type.size();
-        // SAFETY: the output is the last buffer.
-        unsafe { self.recv(0..count, peer) }
+    /// Each rank's part of a buffer of equal parts.
+    pub(crate) fn parts(&self, count: usize) -> impl Iterator<Item = Part> + use<> {
+        (0..self.size).map(move |rank| (rank, part_of(rank, count)))
+    }
+
+    /// All of a buffer, which in checking mode is longer than the user's.
+    pub(super) fn whole(&self, buffer: usize, peer: usize) -> [Part; 1] {
+        [(peer, 0..self.buffers[buffer].bytes / self.data_type.size())]
     }
 
     /// Reduces `count` elements from `src` to `dst`, by calling `reduce` with those three and NCCL's
@@ -217,6 +196,6 @@ impl LaunchArgs<'_> {
 }
 
 /// The range of `rank`'s part in a buffer of equal parts.
-pub(crate) fn part_of(rank: usize, count: usize) -> Range<usize> {
+pub(super) fn part_of(rank: usize, count: usize) -> Range<usize> {
     rank * count..(rank + 1) * count
 }

@@ -37,7 +37,7 @@ impl<'a> Lower<'a> for SendTo<'a> {
         validator.rank("peer", peer)?;
         let signature = validator.signature(src.len, src.data_type, Peers::To(peer));
         // SAFETY: the call has an input, and `peer` was checked.
-        let enqueue = move |args: &LaunchArgs| unsafe { args.send_input(peer) };
+        let enqueue = move |args: &LaunchArgs| unsafe { args.exchange(args.whole(0, peer), []) };
         Ok((validator.call(signature, Some(src), None, enqueue)?).staged(Staging::Message))
     }
 }
@@ -70,7 +70,7 @@ impl<'a> Lower<'a> for RecvFrom<'a> {
         validator.rank("peer", peer)?;
         let signature = validator.signature(dst.len, dst.data_type, Peers::From(peer));
         // SAFETY: the call has an output, and `peer` was checked.
-        let enqueue = move |args: &LaunchArgs| unsafe { args.recv_output(peer) };
+        let enqueue = move |args: &LaunchArgs| unsafe { args.exchange([], args.whole(0, peer)) };
         Ok((validator.call(signature, None, Some(dst), enqueue)?).staged(Staging::Message))
     }
 }
@@ -115,7 +115,7 @@ impl<'a> Lower<'a> for SendRecv<'a> {
             validator.signature(sent, src.data_type, Peers::Exchange { to, from, received });
         // SAFETY: the call has both buffers, and both peers were checked.
         let enqueue = move |args: &LaunchArgs| unsafe {
-            args.send_input(to).and_then(|_| args.recv_output(from))
+            args.exchange(args.whole(0, to), args.whole(1, from))
         };
         Ok(validator
             .call(signature, Some(src), Some(dst), enqueue)?

@@ -1,11 +1,9 @@
-use std::ops::Range;
-
 use super::call::{Call, Enqueue};
-use super::launch_args::LaunchArgs;
+use super::launch_args::{LaunchArgs, Part, launch};
 use super::lower::{Lower, Operation};
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
-use crate::ffi::nccl::{Status, call, int};
+use crate::ffi::nccl::{Status, int};
 use crate::types::buffer::{BufferMut, Operand, Source, Target};
 use crate::types::error::Result;
 use crate::types::reduction::{Operator, Reduction};
@@ -57,7 +55,7 @@ impl<'a> Reduce<'a> {
     /// The parts lie in the input, and this rank may write as much as its part at `own`.
     pub(super) unsafe fn enqueue_parts(
         args: &LaunchArgs,
-        parts: impl Iterator<Item = (usize, Range<usize>)>,
+        parts: impl Iterator<Item = Part>,
         own: u64,
         op: Operator,
     ) -> Result<Status> {
@@ -79,13 +77,9 @@ impl<'a> Reduce<'a> {
         root: usize,
     ) -> Result<Status> {
         let (whole, data_type) = ((args.input(0), args.output(0), count), args.data_type.raw());
-        let (root, comm, stream) = (int(root), args.comm, args.stream);
         // SAFETY: the caller vouches for the buffers.
         args.reduce(whole, op, |src, dst, count, op| unsafe {
-            call!(
-                args.caller,
-                ncclReduce(src, dst, count, data_type, op, root, comm, stream)
-            )
+            launch!(args, ncclReduce(src, dst, count, data_type, op, int(root)))
         })
     }
 }

@@ -1,7 +1,7 @@
 use nccl_sys::{NCCL_COLLCONFIG_INITIALIZER, ncclCollConfig_t};
 
 use super::call::{Call, Enqueue};
-use super::launch_args::{LaunchArgs, part_of};
+use super::launch_args::{LaunchArgs, launch};
 use super::lower::{Lower, Operation};
 use super::reduce::Reduce;
 use super::signature::{Kind, Peers};
@@ -75,12 +75,16 @@ impl<'a> Lower<'a> for ReduceScatter<'a> {
             // SAFETY: the output holds `count` elements from `start`, the input as many per rank.
             unsafe {
                 if avoids_nvls {
-                    let parts = (0..args.size).map(|rank| (rank, part_of(rank, count)));
-                    return Reduce::enqueue_parts(args, parts, args.output(start) as u64, op);
+                    return Reduce::enqueue_parts(
+                        args,
+                        args.parts(count),
+                        args.output(start) as u64,
+                        op,
+                    );
                 }
                 args.reduce(whole, op, |src, dst, count, op| {
                     if !avoids_pat {
-                        return call!(args.caller, ncclReduceScatter(src, dst, count, data_type, op, args.comm, args.stream));
+                        return launch!(args, ncclReduceScatter(src, dst, count, data_type, op));
                     }
                     call!(args.caller, ?ncclReduceScatterConfig(src, dst, count, data_type, op, args.comm, args.stream, WITHOUT_PAT))
                 })

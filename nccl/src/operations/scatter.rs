@@ -1,9 +1,9 @@
 use super::call::{Call, Enqueue, Staging};
-use super::launch_args::{LaunchArgs, part_of};
+use super::launch_args::{LaunchArgs, launch, part_of};
 use super::lower::{Lower, Operation};
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
-use crate::ffi::nccl::{Status, call, int};
+use crate::ffi::nccl::int;
 use crate::types::buffer::{Buffer, Operand, Target};
 use crate::types::error::Result;
 use crate::workarounds::Fault;
@@ -79,28 +79,20 @@ impl<'a> Lower<'a> for Scatter<'a> {
         };
         let native = comm.library.api().ncclScatter.is_some() && !goes_wrong;
         let enqueue = move |args: &LaunchArgs| {
-            if native {
-                let (src, dst, data_type) = (
-                    args.input(0),
-                    args.output(taken.start),
-                    args.data_type.raw_for_moving(),
-                );
-                // SAFETY: `taken` lies in the output, and the root's input has a part per rank.
-                return unsafe {
-                    call!(args.caller, ?ncclScatter(src, dst, count, data_type, int(root), args.comm, args.stream))
-                };
+            let (src, dst) = (args.input(0), args.output(taken.start));
+            let is_there = |rank| rank == root && args.input(root * count) == dst;
+            let sent =
+                (args.parts(count)).filter(|&(peer, _)| args.rank == root && !is_there(peer));
+            let received = (!is_there(args.rank)).then(|| (root, taken.clone()));
+            // SAFETY: `taken` lies in the output, and the root's input has a part per rank.
+            unsafe {
+                match native {
+                    true => {
+                        launch!(args, ?ncclScatter(src, dst, count, args.data_type.raw_for_moving(), int(root)))
+                    }
+                    false => args.exchange(sent, received),
+                }
             }
-            let is_there =
-                |rank| rank == root && args.input(root * count) == args.output(taken.start);
-            for peer in (0..args.size).filter(|&peer| args.rank == root && !is_there(peer)) {
-                // SAFETY: the root's input has a part per rank.
-                unsafe { args.send(part_of(peer, count), peer) }?;
-            }
-            if !is_there(args.rank) {
-                // SAFETY: `taken` lies in the output.
-                unsafe { args.recv(taken.clone(), root) }?;
-            }
-            Ok(Status::Done)
         };
         let signature = validator.signature(count, dst.data_type, Peers::Root(root));
         Ok(validator

@@ -1,10 +1,8 @@
 //! Collectives whose parts differ in length. NCCL has none, so each is a group of its calls.
 
-use std::ops::Range;
-
 use super::broadcast::Broadcast;
 use super::call::{Call, Enqueue, Staging, Transfer};
-use super::launch_args::LaunchArgs;
+use super::launch_args::{LaunchArgs, Part};
 use super::lower::{Lower, Operation};
 use super::reduce::Reduce;
 use super::signature::{Kind, Signature};
@@ -71,7 +69,7 @@ impl Parts {
     }
 
     /// Each rank that has a part, with that part. Both ends know of an empty one and skip it.
-    fn ranges(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+    fn ranges(&self) -> impl Iterator<Item = Part> {
         let ranges = self
             .counts
             .iter()
@@ -178,15 +176,8 @@ impl<'a> Lower<'a> for AllToAllUneven<'a> {
         }
         let signature = signature(&validator, &src);
         let enqueue = |(sent, received): &(Parts, Parts), args: &LaunchArgs| {
-            for (peer, part) in sent.ranges() {
-                // SAFETY: the parts lie in the input, and there is one per rank.
-                unsafe { args.send(part, peer) }?;
-            }
-            for (peer, part) in received.ranges() {
-                // SAFETY: the parts lie apart in the output, and there is one per rank.
-                unsafe { args.recv(part, peer) }?;
-            }
-            Ok(Status::Done)
+            // SAFETY: the parts lie in the input and apart in the output, with one of each per rank.
+            unsafe { args.exchange(sent.ranges(), received.ranges()) }
         };
         let uneven = Uneven {
             parts: (sent, received),

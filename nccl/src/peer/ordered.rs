@@ -6,7 +6,7 @@ use crate::ffi::memory::copy;
 use crate::ffi::nccl::Status;
 use crate::operations::AllGather;
 use crate::operations::call::Plan;
-use crate::operations::launch_args::{LaunchArgs, part_of};
+use crate::operations::launch_args::LaunchArgs;
 use crate::operations::own_sum::OwnSum;
 use crate::types::error::Result;
 use crate::types::paths::VECTOR_BYTES;
@@ -70,15 +70,8 @@ pub(super) unsafe fn enqueue(
     let count = bytes / args.data_type.size();
     if step % 2 == 0 {
         copy_chunk(chunk, ours, args.input + start(chunk)).map_err(failed)?;
-        let args = args.at(ours, received);
-        for peer in 0..args.size {
-            // SAFETY: each half of the scratch memory has a part for each rank.
-            unsafe {
-                args.send(part_of(peer, count), peer)?;
-                args.recv(part_of(peer, count), peer)?;
-            }
-        }
-        return Ok(Status::Done);
+        // SAFETY: each half of the scratch memory has a part for each rank.
+        return unsafe { (args.at(ours, received)).exchange(args.parts(count), args.parts(count)) };
     }
     let (address, divisor) = (ours + (args.rank * bytes) as u64, sum.divisor(args.size));
     let (own, parts) = (Span { address, bytes }, (received, args.size));

@@ -13,7 +13,7 @@ use super::local::LocalKernels;
 use super::{conditions, self_test, timing};
 use crate::comm::Comm;
 use crate::feature::Features;
-use crate::ffi::cuda::{DriverResult, Span};
+use crate::ffi::cuda::DriverResult;
 use crate::ffi::mapping::Mapping;
 use crate::ffi::memory::zero;
 use crate::host::trial::Trial;
@@ -117,9 +117,8 @@ fn map_inboxes(trial: &Trial<'_>) -> Result<Result<Mapping, String>> {
     let state = trial.state();
     let mut block = Block::new(state, INBOX_BYTES)?;
     let mut map = || {
-        let (address, bytes) = (block.address, INBOX_BYTES);
         // SAFETY: the block is so long, and is released behind this stream.
-        unsafe { zero(Span { address, bytes }, trial.stream()) }.map_err(trial.failed())?;
+        unsafe { zero(block.span, trial.stream()) }.map_err(trial.failed())?;
         trial.synchronize()?;
         block.register(state, MemoryKind::Window)?;
         let starts = (0..state.size).map(|rank| block.peer_address(state, rank));
