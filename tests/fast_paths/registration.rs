@@ -65,7 +65,7 @@ fn results(fixture: &Fixture) -> Result {
 }
 
 fn bad_ranges(fixture: &Fixture) -> Result {
-    let (comm, other) = (&*fixture.comm, fixture.join(builder())?);
+    let comm = &*fixture.comm;
     with_allocation(fixture, |address| {
         // SAFETY: only the whole allocation is accepted, and it is freed after that has ended.
         let register =
@@ -80,13 +80,9 @@ fn bad_ranges(fixture: &Fixture) -> Result {
         assert_granted(fixture, kind, registered.kind())?;
         if registered.kind() == kind {
             assert_fails(register(comm, address, BYTES, kind), "registered already");
-            assert_fails(
-                register(comm, address + 4096, 4096, MemoryKind::Registered),
-                "overlap",
-            );
+            assert_fails(register(comm, address + 4096, 4096, kind), "overlap");
         }
         Ok(registered.deregister()?)
     })?;
-    fixture.assert_usable(comm)?;
-    fixture.close(other)
+    fixture.assert_usable(comm)
 }

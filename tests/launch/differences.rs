@@ -140,7 +140,7 @@ fn workarounds_are_logged(endpoint: &Endpoint) -> Result {
         let output = start(endpoint, [("three_communicators", &variables)])?
             .remove(0)
             .success()?;
-        let lines = output.matches("ScalingOnOneRank").count();
+        let lines = output.matches(" ScalingOnOneRank").count();
         assert_eq!(lines, communicators, "{output}");
     }
     Ok(())

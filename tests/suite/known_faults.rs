@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use half::f16;
 use nccl::ReduceOp::Sum;
 use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use nccl::cudarc::driver::{CudaContext, result};
+use nccl::cudarc::driver::{CudaContext, DevicePtr, result};
 use nccl::{
     AllReduce, Comm, CommBuffer, DataType, Element, Graph, MemoryKind, PreMulSum, RawBuffer,
     UniqueId, Version,
@@ -39,6 +39,7 @@ pub fn register(suite: &mut Suite) {
     add(suite, "p2", &[LATEST], Never(&[HOSTS]), captured_calls_between_hosts);
     add(suite, "p1", &["2.28.3", "2.19.1", "2.29.3"], Always, one_rank_scales_every_element);
     add(suite, "p2", &["2.15.1", "2.12.10"], Always, an_all_reduce_takes_any_offset);
+    add(suite, "p2", &["2.15.1", "2.29.7"], Always, a_fused_sum_takes_any_offset);
     add(suite, "p2", &["2.18.1"], Never(&[HOSTS, CARDS]), sums_cross_network_cards);
     add(suite, "p2", &["2.27.3", "2.28.9"], Never(&[]), old_windows_are_registered_memory);
     add(suite, "p2", &["2.29.7", "2.27.7", "2.28.9", "2.29.2"], Always, windows_take_any_offset);
@@ -492,4 +493,27 @@ fn windows_may_be_dropped_unevenly(fixture: &Fixture) -> Result {
     let _kept = Some(old).filter(|_| fixture.rank() == 1);
     fixture.comm.all_gather_in_place(&mut ranks)?;
     assert_window(fixture, &ranks, &[0, 1])
+}
+
+/// Enough small buffers to be packed, and one that is not. None is aligned.
+fn a_fused_sum_takes_any_offset(fixture: &Fixture) -> Result {
+    let (comm, mut lens) = (&*fixture.comm, vec![6; 40]);
+    lens.push(40_000);
+    let len = 1 + lens.iter().sum::<usize>();
+    let value = |times: usize| move |index: usize| f16::from_f32((index % 7 * times) as f32);
+    let mut all = window(fixture, &Vec::from_iter((0..len).map(value(1))))?;
+    let view = all.as_view();
+    let (address, _) = view.device_ptr(&fixture.stream);
+    let mut next = address + 2;
+    let mut tensors = Vec::from_iter(lens.iter().map(|&len| {
+        next += 2 * len as u64;
+        // SAFETY: they lie apart in the window, which only this stream uses.
+        unsafe { RawBuffer::new(next - 2 * len as u64, len, DataType::F16) }
+    }));
+    fixture.together(comm, || comm.all_reduce_fused(&mut tensors, Sum))?;
+    assert_window(
+        fixture,
+        &all,
+        &Vec::from_iter((0..len).map(value(comm.size()))),
+    )
 }

@@ -42,7 +42,8 @@ impl Comm {
     /// # Safety
     /// The communicator and every captured buffer outlive the graph. Each replay is ordered with
     /// those buffers' other uses, is made by all ranks alike, and is neither launched nor running
-    /// once the communicator is dead, revoked or suspended.
+    /// once the communicator is dead, revoked or suspended. In a captured collective, all ranks' buffers
+    /// come from the same kind of allocator, argument by argument.
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub unsafe fn allow_capture(&self) -> Self {
         self.target.state.progress.note_capture();

@@ -55,7 +55,7 @@ pub(super) fn attach(state: &mut CommState, graphs: Graphs, peer: Arc<Peer>) -> 
     {
         Features::join_launches(state);
     }
-    state.features = Box::new(Features(all));
+    state.features.0 = Box::new(Features(all));
     Ok(())
 }
 

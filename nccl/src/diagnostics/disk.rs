@@ -13,7 +13,7 @@ use crate::os::{exit, helper};
 use crate::state::comm_state::CommState;
 use crate::state::settings::Settings;
 use crate::supervise::history_file::{request_path, save_healthy};
-use crate::supervise::polling::{self, TICK};
+use crate::supervise::polling::TICK;
 use crate::types::error::Result;
 
 const PROFILE_INTERVAL: Duration = Duration::from_millis(5);
@@ -50,8 +50,12 @@ fn write(state: &Weak<CommState>, interval: Duration, mut request: Option<(PathB
     let write_profile = || {
         let state = state.upgrade()?;
         if let Some(profile) = Features::find::<Profile>(&state) {
-            // Waits and the watchdog report a fault of the GPU.
-            let _ = polling::refresh(&state).and_then(|()| cuda::bind(&state.context));
+            // Waits and the watchdog report a fault of the GPU. While the driver may be blocked, the
+            // progress thread's ticks are enough.
+            let _ = match state.progress.may_be_blocked() {
+                true => cuda::bind(&state.context),
+                false => state.refresh_progress(),
+            };
             profile.write_until(state.progress.passed());
         }
         Some(state.health.is_ready())

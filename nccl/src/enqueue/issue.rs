@@ -57,14 +57,14 @@ impl<'e> Issue<'_, 'e> {
             (self.call_features(entries, buffers, |feature, launch| feature.after(launch)))
                 .map_err(Failure::Fatal)?;
         }
-        let failed = |error| Failure::Fatal(self.batches[0].failed(error).into());
-        temporaries.copy_back().map_err(failed)?;
         for (entry, buffers) in with_buffers(entries, buffers) {
             bind(self.batches, entry.target)
                 .and_then(|()| entry.enqueue.after(buffers, entry.target.stream()))
                 .map_err(|error| Failure::Fatal(entry.origin().cuda(error).into()))?;
         }
-        Ok(())
+        // Last, since all that came before may have written a temporary.
+        (temporaries.copy_back())
+            .map_err(|error| Failure::Fatal(self.batches[0].failed(error).into()))
     }
 
     #[inline(always)]

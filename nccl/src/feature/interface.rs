@@ -82,7 +82,7 @@ pub(crate) trait Feature: Any + Send + Sync {
     fn when_idle(&self, _: &CommState, _: &mut HandleGuard<'_>, _operation: &'static str) {}
 
     /// NCCL is about to abort, revoke or destroy the communicator, so nothing of the feature's may
-    /// go on waiting for a peer or hold NCCL up. The ranks on this host have been told.
+    /// go on waiting for a peer or hold NCCL up. Of a failure, the ranks on this host have been told.
     fn cancel(&self, _: &CommState) {}
 
     /// The communicator has ended.
@@ -148,8 +148,12 @@ impl Features {
     }
 
     #[inline(always)]
+    pub(crate) fn have_joined_all() -> bool {
+        JOINING_ALL.load(Ordering::Relaxed) > 0
+    }
+
+    #[inline(always)]
     pub(crate) fn have_joined(state: &CommState) -> bool {
-        (state.params.resources.has_features).load(Ordering::Relaxed)
-            | (JOINING_ALL.load(Ordering::Relaxed) > 0)
+        (state.params.resources.has_features).load(Ordering::Relaxed) | Self::have_joined_all()
     }
 }

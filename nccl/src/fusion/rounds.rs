@@ -145,6 +145,10 @@ impl Round<'_> {
 }
 
 impl Enqueue for Round<'_> {
+    fn packed(&self) -> Range<usize> {
+        self.packed.clone()
+    }
+
     fn before(&self, buffers: &[Span], stream: StreamRef<'_>) -> DriverResult<()> {
         if self.collective.reads_on(self.rank) {
             self.copy(Direction::Pack, buffers, stream)?;

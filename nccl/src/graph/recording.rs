@@ -1,7 +1,6 @@
 //! What lets safe code launch into a capture: every buffer is one that the graph owns.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::feature::Features;
@@ -13,9 +12,6 @@ use crate::types::buffer::{Memory, Operand};
 use crate::types::error::{Origin, Result};
 
 static OPEN: Mutex<Vec<Arc<Recording>>> = Mutex::new(Vec::new());
-
-/// Spares other calls the lock.
-static IS_ANY_OPEN: AtomicBool = AtomicBool::new(false);
 
 #[derive(Debug)]
 pub(super) struct Recording {
@@ -36,9 +32,7 @@ pub(super) fn with_recording<T>(
     struct Open(Arc<Recording>);
     impl Drop for Open {
         fn drop(&mut self) {
-            let mut all = lock(&OPEN);
-            all.retain(|other| !Arc::ptr_eq(other, &self.0));
-            IS_ANY_OPEN.store(!all.is_empty(), Ordering::Relaxed);
+            lock(&OPEN).retain(|other| !Arc::ptr_eq(other, &self.0));
         }
     }
     owned.retain(|span| !span.is_empty());
@@ -50,7 +44,6 @@ pub(super) fn with_recording<T>(
         with_collectives,
     }));
     lock(&OPEN).push(Arc::clone(&open.0));
-    IS_ANY_OPEN.store(true, Ordering::Relaxed);
     let _joined = Features::join_all_launches();
     record(&open.0)
 }
@@ -65,10 +58,7 @@ fn recording_of(entry: &Entry<'_, '_>) -> Option<Arc<Recording>> {
 
 /// A recorded call takes only its graph's buffers, and no other call takes those.
 pub(super) fn check_buffers(entries: &[Entry<'_, '_>]) -> Result<()> {
-    for entry in entries
-        .iter()
-        .filter(|_| IS_ANY_OPEN.load(Ordering::Relaxed))
-    {
+    for entry in entries.iter().filter(|_| Features::have_joined_all()) {
         let is_recorded =
             |span: Range<u64>| !span.is_empty() && lock(&OPEN).iter().any(|open| open.owns(&span));
         if let Some(recording) = recording_of(entry) {

@@ -7,7 +7,7 @@ use cudarc::driver::CudaContext;
 
 use super::regions::{Region, Regions};
 use super::staging;
-use crate::feature::entry::Launch;
+use crate::feature::entry::{Launch, with_buffers};
 use crate::feature::temporaries::Buffers;
 use crate::feature::{Checked, Feature, Features};
 use crate::ffi::cuda::{DriverResult, Span};
@@ -99,12 +99,13 @@ impl Memory {
 
 impl Feature for Memory {
     fn around(&self, launch: Checked<'_, '_, '_>) -> Result<()> {
-        let own = launch
+        // Those of all batches, since checking mode may compare them all next.
+        for entry in launch
             .entries
             .iter()
-            .filter(|entry| launch.batch().holds(entry.target));
-        for entry in own.filter(|entry| entry.target.is_zero_copy) {
-            staging::check_zero_copy(entry, &self.regions)?;
+            .filter(|entry| entry.target.is_zero_copy)
+        {
+            staging::check_zero_copy(entry, &Self::of(&entry.target.state).regions)?;
         }
         launch.proceed()
     }
@@ -119,7 +120,9 @@ impl Feature for Memory {
             used.iter()
                 .any(|buffer| self.regions.is_window(buffer.address))
         };
-        let Some(kernel) = self.empty_kernel.filter(|_| launch.calls().any(has_window)) else {
+        // NCCL may launch a group's kernel on any of its streams.
+        let mut calls = with_buffers(launch.entries, launch.buffers);
+        let Some(kernel) = self.empty_kernel.filter(|_| calls.any(has_window)) else {
             return Ok(());
         };
         // SAFETY: it has no parameters, and touches no memory.

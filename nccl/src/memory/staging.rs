@@ -77,7 +77,11 @@ pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> Driver
 
     if workarounds.has(Fault::MisalignedLl128) || workarounds.has(Fault::MisalignedWindows) {
         let (len, per_call) = summed_or_gathered(entry);
-        for first in (0..len).step_by(per_call) {
+        let packed = entry.enqueue.packed();
+        for first in (0..len)
+            .step_by(per_call)
+            .filter(|first| !packed.contains(first))
+        {
             let spans = &call.spans()[first..len.min(first + per_call)];
             for index in first..first + misaligned(entry, regions, spans) {
                 call.replace(index, copies(index), None)?;
@@ -95,9 +99,8 @@ pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> Driver
         plan.is_compound || call.is_capturing || workarounds.has(Fault::MixedKindsInParts);
     let may_be_mixed = workarounds.has(Fault::MixedKinds)
         && match (plan.staging, call.spans()) {
-            (Staging::Message, _) => !target.is_zero_copy,
-            (Staging::Parts, _) => !target.is_zero_copy && is_unchecked,
-            (Staging::AllToAllInPlace, _) => is_unchecked,
+            (Staging::Message, _) => true,
+            (Staging::Parts | Staging::AllToAllInPlace, _) => is_unchecked,
             (Staging::AllToAll { .. }, all) => is_unchecked && !all.iter().all(is_own),
             // In place, the root passes the same kind of memory as the other ranks.
             (Staging::Broadcast(offset), [src, dst]) if may_be_registered(dst) && !is_own(src) => {
@@ -107,6 +110,12 @@ pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> Driver
         };
     for index in 0..call.spans().len() {
         let buffer = call.spans()[index];
+        if target.is_zero_copy
+            && matches!(plan.staging, Staging::Message | Staging::Parts)
+            && is_own(&buffer)
+        {
+            continue;
+        }
         if index == 0 && plan.staging == Staging::AllToAllInPlace
             || may_be_mixed && is_large(target, buffer.bytes) && may_be_registered(&buffer)
         {

@@ -1,5 +1,7 @@
 //! An operation that has been checked.
 
+use std::ops::Range;
+
 use arrayvec::ArrayVec;
 
 use super::launch_args::LaunchArgs;
@@ -22,6 +24,11 @@ pub trait Enqueue {
     /// Queues those that run after, once NCCL has launched.
     fn after(&self, _buffers: &[Span], _: StreamRef<'_>) -> DriverResult<()> {
         Ok(())
+    }
+
+    /// The buffers that only those kernels use, and NCCL never sees.
+    fn packed(&self) -> Range<usize> {
+        0..0
     }
 
     /// For checking mode, if the counts differ from peer to peer.

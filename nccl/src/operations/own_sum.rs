@@ -1,5 +1,7 @@
 //! How an all-reduce is handed to this crate's own kernels.
 
+use std::panic::RefUnwindSafe;
+
 use super::call::Plan;
 use super::launch_args::LaunchArgs;
 use crate::ffi::cuda::DriverResult;
@@ -33,7 +35,7 @@ impl OwnSum {
 }
 
 /// A communicator's own kernels.
-pub(crate) trait OwnKernels: Send + Sync {
+pub(crate) trait OwnKernels: Send + Sync + RefUnwindSafe {
     fn paths(&self) -> &AllReducePaths;
 
     /// Loads what `sum` needs, and adds its needs of the launch to `plan`.

@@ -19,6 +19,7 @@ use crate::operations::launch_args::LaunchArgs;
 use crate::operations::own_sum::{OwnKernels, OwnSum};
 use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
+use crate::state::health::Health;
 use crate::state::settings::SumSettings;
 use crate::types::error::Result;
 use crate::types::paths::{AllReducePath, AllReducePaths};
@@ -53,6 +54,10 @@ impl Peer {
             ranks,
             context: Arc::clone(context),
         }
+    }
+
+    pub(super) fn abort(&self) {
+        (self.all_reduce.get()).inspect(|kernel| kernel.inboxes.abort());
     }
 
     fn keep_order(
@@ -148,10 +153,14 @@ impl Feature for Peer {
         (!missing.is_empty()).then(|| format!("{} did not arrive", named(&missing)))
     }
 
-    fn cancel(&self, _: &CommState) {
-        self.all_reduce
-            .get()
-            .inspect(|kernel| kernel.inboxes.abort());
+    fn cancel(&self, state: &CommState) {
+        // After `into_raw`, a framework's graphs may go on running the kernels.
+        if matches!(
+            state.health.get(),
+            Health::Dead { .. } | Health::Revoked { .. }
+        ) {
+            self.abort();
+        }
     }
 
     unsafe fn release(&self, _: &CommState) {

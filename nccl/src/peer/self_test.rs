@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::feature::Peer;
 use super::norm::AllReduceAddRmsNorm;
-use crate::feature::{Feature, Features};
+use crate::feature::Features;
 use crate::ffi::memory::{download, upload};
 use crate::host::trial::Trial;
 use crate::operations::AllReduce;
@@ -100,7 +100,7 @@ pub(super) fn run(trial: &Trial<'_>) -> Result<Option<String>> {
     while !stream.is_idle().map_err(failed)? {
         state.require_alive(trial.origin().operation)?;
         if deadline.has_passed() {
-            Features::get::<Peer>(state).cancel(state);
+            Features::get::<Peer>(state).abort();
             trial.synchronize()?;
             return Ok(Some(format!(
                 "the peers' stores did not arrive within {limit:?}"

@@ -5,6 +5,7 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ops::Deref;
+use std::panic::AssertUnwindSafe;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::mpsc::{Sender, SyncSender};
@@ -68,7 +69,7 @@ pub(crate) struct CommState {
     /// A forked child has a copy of all this, which it must leave alone.
     pub process: Process,
     /// What `feature::Features` finds here. It has no type yet, since features know this one.
-    pub features: Box<dyn Any + Send + Sync>,
+    pub features: AssertUnwindSafe<Box<dyn Any + Send + Sync>>,
     pub history: History,
     pub progress: Progress,
     /// To the thread that polls the progress.
@@ -146,7 +147,7 @@ impl CommState {
             },
             health: params.resources.add_member(),
             process: Process::current(),
-            features: Box::new(()),
+            features: AssertUnwindSafe(Box::new(())),
             history: History::new(size),
             poll_requests: OnceCell::new(),
             host_scratch: Mutex::new(host_scratch),

@@ -29,7 +29,7 @@ pub(crate) fn start(state: &Arc<CommState>) -> Result<()> {
 }
 
 fn poll(state: &Weak<CommState>, requests: &Receiver<PollRequest>) {
-    let (mut pause, mut awaited_since, mut watched) = (TICK, Instant::now(), Instant::now());
+    let (mut pause, mut awaited_since) = (TICK, Instant::now());
     loop {
         let request = requests.recv_timeout(pause);
         let Some(state) = state.upgrade() else { return };
@@ -42,8 +42,8 @@ fn poll(state: &Weak<CommState>, requests: &Receiver<PollRequest>) {
         match request {
             Ok(Some(answer)) => drop(answer.send(refreshed)),
             Ok(None) => awaited_since = Instant::now(),
-            Err(_)
-                if state.params.settings.watchdog == Watchdog::Off || watched.elapsed() < TICK => {}
+            // Only while nobody waits, since a wait has its own error to give.
+            Err(_) if pause < TICK || state.params.settings.watchdog == Watchdog::Off => {}
             Err(_) => {
                 if let Err(error) = refreshed {
                     // The GPU has faulted, so nothing is stuck and the program's next call will say so.
@@ -51,20 +51,12 @@ fn poll(state: &Weak<CommState>, requests: &Receiver<PollRequest>) {
                     abort_all(&[&state], cause, Duration::ZERO);
                 }
                 notice_peer_abort(&state);
-                watched = Instant::now();
             }
         }
         awaited::wake_while(&state.awaited, |marker| {
-            let (state, operation) = (Arc::clone(&state), "completion");
-            !matches!(
-                Wait {
-                    state,
-                    marker,
-                    operation
-                }
-                .judge(refreshed),
-                Ok(false)
-            )
+            let mut wait = Wait::for_calls(&state, "completion");
+            wait.marker = marker;
+            !matches!(wait.judge(refreshed), Ok(false))
         });
         pause = match awaited::first(&state.awaited) {
             Some(_) => (awaited_since.elapsed() / 50).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),

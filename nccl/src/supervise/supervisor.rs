@@ -1,5 +1,6 @@
 //! The process's one thread that never calls the driver, and so can always act.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use once_cell::sync::OnceCell;
@@ -38,21 +39,27 @@ fn supervise() {
         std::thread::sleep(TICK);
         signals::serve(save_histories);
         let all = registry::all();
-        // The thread that wakes futures may be held up in the driver, or have ended.
-        for state in &all {
-            let may_have_ended =
-                |marker| state.progress.has_passed(marker) || may_have_failed(state);
-            awaited::wake_while(&state.awaited, may_have_ended);
-        }
+        all.iter().for_each(wake_futures);
         stuck = watchdog::watch(&all, &stuck);
     }
 }
 
-fn may_have_failed(state: &CommState) -> bool {
-    let notices = state.params.resources.peer_aborts.as_ref();
-    !state.health.is_ready()
-        || state.is_overdue()
-        || notices.is_some_and(|file| file.worst().is_some())
+/// The thread that wakes them may be held up in the driver, or have ended.
+fn wake_futures(state: &Arc<CommState>) {
+    let may_have_ended = |state: &CommState, marker| {
+        let notices = state.params.resources.peer_aborts.as_ref();
+        state.progress.has_passed(marker)
+            || !state.health.is_ready()
+            || state.is_overdue()
+            || notices.is_some_and(|file| file.worst().is_some())
+    };
+    if awaited::first(&state.awaited).is_some_and(|(marker, _)| may_have_ended(state, marker)) {
+        // A waker is the program's code, which may block.
+        let state = Arc::clone(state);
+        let wake =
+            move || awaited::wake_while(&state.awaited, |marker| may_have_ended(&state, marker));
+        drop(helper::spawn("nccl-helper", wake));
+    }
 }
 
 fn save_histories(signal: &'static str) {

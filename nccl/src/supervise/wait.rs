@@ -60,7 +60,7 @@ pub(crate) fn status(state: &Arc<CommState>, operation: &'static str) -> Result<
 pub(crate) struct Wait {
     pub(super) state: Arc<CommState>,
     pub(super) marker: u64,
-    pub(super) operation: &'static str,
+    operation: &'static str,
 }
 
 /// An error, and the communicators that it aborts once somebody is there to receive it.

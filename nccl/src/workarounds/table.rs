@@ -85,7 +85,7 @@ table! {
     "The new memory is plain, and the log says why.";
 
     CopyEngineWindow, (29, 2)..;
-    if |setup| setup.has_nvls() && setup.may_use_copy_engines();
+    if |setup| setup.ranks > 1 && setup.has_nvls() && setup.may_use_copy_engines();
     "The same for the window that NCCL makes in its first collective on copy engines.",
     "A dropped window is freed only by the next window's allocation, once all ranks have dropped it, or with the communicator.";
 
@@ -132,7 +132,7 @@ table! {
     RelaxedOrdering, (18, 1)..(18, 3);
     if |setup| setup.variables.get("NCCL_IB_PCI_RELAXED_ORDERING") != "0" && setup.variables.get("NCCL_IB_DISABLE") != "1";
     "Between hosts, the LL128 protocol goes wrong where InfiniBand reorders writes.",
-    "Init sets `NCCL_IB_PCI_RELAXED_ORDERING=0`. If it has another value or NCCL may have read it already, init refuses several hosts. Set it to 0 yourself then.";
+    "Init sets `NCCL_IB_PCI_RELAXED_ORDERING=0`. If it has another value or NCCL may have read it already, init refuses ranks that may be on several hosts. Set it to 0 yourself then.";
 
     CollNet, (18, 1)..(18, 3);
     if |setup| setup.ranks > 1 && setup.variables.get("NCCL_COLLNET_ENABLE") == "1";
