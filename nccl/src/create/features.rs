@@ -48,14 +48,15 @@ pub(super) fn attach(state: &mut CommState, graphs: Graphs, peer: Arc<Peer>) -> 
     if let Some(dir) = &settings.profile_dir {
         all.push(Arc::new(Profile::new(dir, state)?));
     }
-    if settings.check
-        || settings.profile_dir.is_some()
-        || orders_replays
-        || state.workarounds.has(Fault::MisalignedLl128)
-    {
-        Features::join_launches(state);
-    }
     state.features.0 = Box::new(Features(all));
+    Features::join_launches::<Checking>(state);
+    Features::join_launches::<Profile>(state);
+    if orders_replays {
+        Features::join_launches::<Graphs>(state);
+    }
+    if state.workarounds.has(Fault::MisalignedLl128) {
+        Features::join_launches::<Memory>(state);
+    }
     Ok(())
 }
 

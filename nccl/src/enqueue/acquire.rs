@@ -5,53 +5,56 @@ use super::buffers::BufferGuard;
 use super::check::bind;
 use super::failure::Failure;
 use super::storage::{List, Storage};
-use crate::feature::Features;
+use crate::feature::Joined;
 use crate::feature::entry::Entry;
 use crate::feature::temporaries::{Buffers, Temporaries};
 use crate::ffi::cuda::Span;
 use crate::operations::call::Staging;
 
-/// Makes the stream wait for the buffers' earlier uses, and queues what must run before NCCL's
-/// kernel. Adds the call's memory to `spans`.
+/// Makes the streams wait for the buffers' earlier uses, and queues what must run before NCCL's
+/// kernels. Adds each call's memory to `spans`.
 ///
 /// # Safety
-/// The entry stays borrowed until `guard` is released, which comes after `temporaries` has copied back.
+/// The entries stay borrowed until `guard` is released, which comes after `temporaries` has copied back.
 #[inline(always)]
 pub(super) unsafe fn acquire<'e>(
-    entry: &mut Entry<'e, '_>,
+    entries: &mut [Entry<'e, '_>],
     guard: &mut BufferGuard<'_, 'e, impl Storage>,
     temporaries: &mut Temporaries<'e>,
     spans: &mut impl List<Span>,
-    has_features: bool,
+    joined: Joined,
 ) -> Result<(), Failure> {
-    let origin = entry.origin();
-    let failed = |error| Failure::Refused(origin.cuda(error).into());
-    let (target, start) = (entry.target, spans.len());
-    bind(guard.batches, target).map_err(failed)?;
-    for operand in &mut *entry.operands {
-        // SAFETY: the caller keeps it borrowed.
-        spans.push(unsafe { guard.acquire(operand, target) }.map_err(failed)?);
-    }
-    if has_features {
-        if entry.plan.staging == Staging::AllToAllInPlace {
-            spans.push(spans[start]);
+    for entry in entries {
+        let origin = entry.origin();
+        let failed = |error| Failure::Refused(origin.cuda(error).into());
+        let (target, start) = (entry.target, spans.len());
+        bind(guard.batches, target).map_err(failed)?;
+        for operand in &mut *entry.operands {
+            // SAFETY: the caller keeps it borrowed.
+            spans.push(unsafe { guard.acquire(operand, target) }.map_err(failed)?);
         }
-        let (is_capturing, spans) = (guard.batches[0].is_capturing, &mut spans[start..]);
-        // SAFETY: these are the entry's buffers, which have just been acquired.
-        let mut call = unsafe { Buffers::new(entry, is_capturing, spans, temporaries) };
-        for feature in Features::of(&target.state) {
-            feature.stage(&mut call).map_err(failed)?;
+        if joined != Joined::NONE {
+            if entry.plan.staging == Staging::AllToAllInPlace {
+                spans.push(spans[start]);
+            }
+            let (is_capturing, spans) = (guard.batches[0].is_capturing, &mut spans[start..]);
+            // SAFETY: these are the entry's buffers, which have just been acquired.
+            let mut call = unsafe { Buffers::new(entry, is_capturing, spans, temporaries) };
+            for feature in joined.of(&target.state) {
+                feature.stage(&mut call).map_err(failed)?;
+            }
         }
+        if entry.plan.scratch_bytes > 0 {
+            spans.push(
+                temporaries
+                    .allocate(target, entry.plan.scratch_bytes)
+                    .map_err(failed)?,
+            );
+        }
+        entry
+            .enqueue
+            .before(&spans[start..], target.stream())
+            .map_err(failed)?;
     }
-    if entry.plan.scratch_bytes > 0 {
-        spans.push(
-            temporaries
-                .allocate(target, entry.plan.scratch_bytes)
-                .map_err(failed)?,
-        );
-    }
-    entry
-        .enqueue
-        .before(&spans[start..], target.stream())
-        .map_err(failed)
+    Ok(())
 }

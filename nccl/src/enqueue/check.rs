@@ -7,10 +7,9 @@ use std::sync::Arc;
 use nccl_sys::Version;
 
 use super::storage::List;
-use crate::feature::Features;
+use crate::feature::Joined;
 use crate::feature::entry::{Entry, StreamBatch};
 use crate::ffi::cuda::{self, DriverResult};
-use crate::operations::call::Staging;
 use crate::operations::signature::Kind;
 use crate::state::target::StreamTarget;
 use crate::supervise::abort::abort_if_dead;
@@ -42,19 +41,18 @@ pub(crate) fn check_eager_target(target: &StreamTarget, operation: &'static str)
     target.refuse_capture(operation)
 }
 
-/// Checks `entries`, and lists their batches in the order in which to lock them. Tells whether
+/// Checks `entries`, and lists their batches in the order in which to lock them. Tells which
 /// features have a part in the launch.
 #[inline(always)]
 pub(super) fn check<'e>(
     entries: &[Entry<'e, '_>],
     batches: &mut impl List<StreamBatch<'e>>,
-) -> Result<bool> {
-    let (mut previous, mut has_message_to_self, mut has_features) = (None, false, false);
+) -> Result<Joined> {
+    let (mut previous, mut has_message_to_self, mut joined) = (None, false, Joined::NONE);
     for entry in entries {
         let (target, name) = (entry.target, entry.name());
         if previous.replace(std::ptr::from_ref(target)) != Some(target) {
             let is_capturing = check_target(target, name)?;
-            has_features |= Features::have_joined(&target.state);
             if !batches.iter().any(|batch| batch.holds(target)) {
                 batches.push(StreamBatch {
                     target,
@@ -65,7 +63,7 @@ pub(super) fn check<'e>(
                 });
             }
         }
-        has_features |= entry.plan.staging != Staging::None;
+        joined.add(entry);
         let is_own = |end: Option<_>| end.is_some_and(|(peer, _)| peer == target.state.rank);
         has_message_to_self |= is_own(entry.signature.sends()) | is_own(entry.signature.receives());
     }
@@ -83,7 +81,7 @@ pub(super) fn check<'e>(
             refuse_mixtures(batches)?;
         }
     }
-    Ok(has_features)
+    Ok(joined)
 }
 
 /// Makes `target`'s context current. That of a lone batch still is, from its check.

@@ -9,7 +9,7 @@ use super::check::bind;
 use super::failure::Failure;
 use crate::feature::entry::{Entry, Launch, StreamBatch, with_buffers};
 use crate::feature::temporaries::Temporaries;
-use crate::feature::{Feature, Features};
+use crate::feature::{Feature, Joined};
 use crate::ffi::comm::CommRef;
 use crate::ffi::cuda::{self, Span, StreamRef};
 use crate::ffi::nccl::{Status, call};
@@ -25,11 +25,16 @@ const INVALID_ARGUMENT: u32 = ncclResult_t::ncclInvalidArgument.0;
 
 /// A launch whose handles are locked.
 pub(super) struct Issue<'l, 'e> {
-    pub batches: &'l [StreamBatch<'e>],
-    pub locks: &'l mut [HandleGuard<'e>],
+    batches: &'l [StreamBatch<'e>],
+    locks: &'l mut [HandleGuard<'e>],
 }
 
-impl<'e> Issue<'_, 'e> {
+impl<'l, 'e> Issue<'l, 'e> {
+    #[inline(always)]
+    pub(super) fn new(batches: &'l [StreamBatch<'e>], locks: &'l mut [HandleGuard<'e>]) -> Self {
+        Self { batches, locks }
+    }
+
     /// `buffers` are those that were acquired for `entries`.
     #[inline(always)]
     pub(super) fn run(
@@ -37,15 +42,15 @@ impl<'e> Issue<'_, 'e> {
         entries: &[Entry<'e, '_>],
         buffers: &[Span],
         temporaries: &mut Temporaries<'e>,
-        has_features: bool,
+        joined: Joined,
     ) -> Result<(), Failure> {
-        if has_features {
-            (self.call_features(entries, buffers, |feature, launch| feature.before(launch)))
-                .map_err(|error| match *error {
-                    Error::Nccl { .. } => Failure::Fatal(error),
-                    _ => Failure::Refused(error),
-                })?;
-        }
+        (self.call_features(joined, entries, buffers, |feature, launch| {
+            feature.before(launch)
+        }))
+        .map_err(|error| match *error {
+            Error::Nccl { .. } => Failure::Fatal(error),
+            _ => Failure::Refused(error),
+        })?;
         (self.fence(|own, for_nccl| (own, for_nccl))).map_err(Failure::Refused)?;
         let outcome = self.call_rounds(entries, buffers);
         if let Err(error) = self.fence(|own, for_nccl| (for_nccl, own)) {
@@ -53,10 +58,10 @@ impl<'e> Issue<'_, 'e> {
             return Err(Failure::Unordered(error));
         }
         outcome?;
-        if has_features {
-            (self.call_features(entries, buffers, |feature, launch| feature.after(launch)))
-                .map_err(Failure::Fatal)?;
-        }
+        (self.call_features(joined, entries, buffers, |feature, launch| {
+            feature.after(launch)
+        }))
+        .map_err(Failure::Fatal)?;
         for (entry, buffers) in with_buffers(entries, buffers) {
             bind(self.batches, entry.target)
                 .and_then(|()| entry.enqueue.after(buffers, entry.target.stream()))
@@ -70,11 +75,12 @@ impl<'e> Issue<'_, 'e> {
     #[inline(always)]
     fn call_features(
         &self,
+        joined: Joined,
         entries: &[Entry<'e, '_>],
         buffers: &[Span],
         call: impl Fn(&dyn Feature, &Launch<'_, '_, '_>) -> Result<()>,
     ) -> Result<(), Box<Error>> {
-        for batch in self.batches {
+        for batch in self.batches.iter().filter(|_| joined != Joined::NONE) {
             bind(self.batches, batch.target).map_err(|error| batch.failed(error))?;
             let lock = &self.locks[self.lock_of(batch.state())];
             let launch = Launch {
@@ -83,7 +89,7 @@ impl<'e> Issue<'_, 'e> {
                 entries,
                 buffers,
             };
-            for feature in Features::of(batch.state()) {
+            for feature in joined.of(batch.state()) {
                 call(&**feature, &launch)?;
             }
         }
@@ -99,10 +105,7 @@ impl<'e> Issue<'_, 'e> {
         for round in 0..rounds.unwrap_or(1) {
             match self.call_nccl(entries, buffers, is_grouped, round) {
                 Ok(Status::Done) if !has_worker => {}
-                other => {
-                    let (batches, locks) = (self.batches, &mut *self.locks);
-                    Issue { batches, locks }.launch_result(other, is_grouped)?;
-                }
+                other => Issue::new(self.batches, self.locks).launch_result(other, is_grouped)?,
             }
         }
         Ok(())

@@ -11,9 +11,9 @@ use super::issue::Issue;
 use super::mark::MarkGuard;
 use super::order::{Launching, forget_refused, order};
 use super::storage::{Heap, Stack, Storage};
-use crate::feature::Checked;
 use crate::feature::entry::{Entry, StreamBatch};
 use crate::feature::temporaries::Temporaries;
+use crate::feature::{Checked, Joined};
 use crate::types::buffer::INLINE_BUFFERS;
 use crate::types::error::Result;
 
@@ -29,15 +29,16 @@ pub(crate) fn enqueue(entries: &mut [Entry<'_, '_>]) -> Result<()> {
 #[inline(always)]
 fn launch<S: Storage>(entries: &mut [Entry<'_, '_>]) -> Result<()> {
     let mut batches = S::PerEntry::default();
-    let has_features = check(entries, &mut batches)?;
-    if !has_features {
-        return stages::<S>(entries, &batches, false);
+    let joined = check(entries, &mut batches)?;
+    if joined == Joined::NONE {
+        return stages::<S>(entries, &batches, Joined::NONE);
     }
     let (batches, next) = (&*batches, 0);
-    let stages = &|entries: &mut [_]| stages::<S>(entries, batches, true);
+    let stages = &|entries: &mut [_]| stages::<S>(entries, batches, joined);
     Checked {
         entries,
         batches,
+        joined,
         next,
         stages,
     }
@@ -48,7 +49,7 @@ fn launch<S: Storage>(entries: &mut [Entry<'_, '_>]) -> Result<()> {
 fn stages<'e, S: Storage>(
     entries: &mut [Entry<'e, '_>],
     batches: &[StreamBatch<'e>],
-    has_features: bool,
+    joined: Joined,
 ) -> Result<()> {
     let (batches, mut locks) = (S::counted(batches), S::PerEntry::default());
     order(entries, batches, &mut locks)?;
@@ -56,24 +57,15 @@ fn stages<'e, S: Storage>(
     // A panic drops these from last to first, which takes the last two stages all the same.
     let launching = Launching::new(batches, entries[0].is_on_helper);
     let mut buffers = BufferGuard::<S>::new(batches);
-    let marks = MarkGuard::new(batches, has_features);
+    let marks = MarkGuard::new(batches, joined);
     let (mut temporaries, mut spans) = (Temporaries::default(), S::PerBuffer::default());
 
     // SAFETY: the entries are borrowed until the release, which follows the copies back.
-    let acquired = entries.iter_mut().try_for_each(|entry| unsafe {
-        acquire(
-            entry,
-            &mut buffers,
-            &mut temporaries,
-            &mut spans,
-            has_features,
-        )
-    });
-    let issue = Issue {
-        batches,
-        locks: &mut locks,
-    };
-    let issued = acquired.and_then(|()| issue.run(entries, &spans, &mut temporaries, has_features));
+    let mut issued =
+        unsafe { acquire(entries, &mut buffers, &mut temporaries, &mut spans, joined) };
+    if issued.is_ok() {
+        issued = Issue::new(batches, &mut locks).run(entries, &spans, &mut temporaries, joined);
+    }
     drop(temporaries);
 
     // The markers come first, since a release can make the stream wait for another reader.

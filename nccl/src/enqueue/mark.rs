@@ -2,23 +2,20 @@
 
 use super::check::bind;
 use super::failure::wait_for_streams;
-use crate::feature::Features;
+use crate::feature::Joined;
 use crate::feature::entry::{Marker, StreamBatch};
 use crate::types::error::{Error, Result};
 
 /// Places the markers however the launch ends. Their handles are locked.
 pub(super) struct MarkGuard<'l, 'e> {
     batches: &'l [StreamBatch<'e>],
-    has_features: bool,
+    joined: Joined,
 }
 
 impl<'l, 'e> MarkGuard<'l, 'e> {
     #[inline(always)]
-    pub(super) fn new(batches: &'l [StreamBatch<'e>], has_features: bool) -> Self {
-        Self {
-            batches,
-            has_features,
-        }
+    pub(super) fn new(batches: &'l [StreamBatch<'e>], joined: Joined) -> Self {
+        Self { batches, joined }
     }
 
     /// Marks every stream even if one fails.
@@ -34,10 +31,8 @@ impl<'l, 'e> MarkGuard<'l, 'e> {
             let mut marker = Marker::new(batch, has_launched);
             let mut placed = bind(self.batches, batch.target);
             if placed.is_ok() {
-                if self.has_features {
-                    let features = Features::of(batch.state()).iter().rev();
-                    features.for_each(|feature| feature.mark(&mut marker));
-                }
+                (self.joined.of(batch.state()).iter().rev())
+                    .for_each(|feature| feature.mark(&mut marker));
                 placed = marker.place(None).map(drop);
             }
             outcome = outcome.and(placed.map_err(|error| batch.failed(error).into()));

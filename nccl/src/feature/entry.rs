@@ -160,7 +160,14 @@ impl<'l, 'e> Marker<'l, 'e> {
             &target.state.progress,
             sequence.filter(|_| self.has_launched),
         );
-        let place = || progress.mark_launch(target.stream(), &target.cudarc_stream, sequence, lent);
-        *self.placed.get_or_insert_with(place)
+        if let Some(placed) = self.placed {
+            return placed;
+        }
+        *(self.placed).insert(progress.mark_launch(
+            target.stream(),
+            &target.cudarc_stream,
+            sequence,
+            lent,
+        ))
     }
 }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::entry::{Entry, Launch, Marker, StreamBatch};
 use super::temporaries::Buffers;
 use crate::ffi::cuda::DriverResult;
+use crate::operations::call::Staging;
 use crate::state::comm_state::{CommState, HandleGuard};
 use crate::types::error::{Origin, Result};
 
@@ -16,7 +17,8 @@ pub(crate) struct Checked<'l, 'e, 'a> {
     pub entries: &'l mut [Entry<'e, 'a>],
     /// The feature's own, and those whose features come later.
     pub batches: &'l [StreamBatch<'e>],
-    /// Among the first batch's features.
+    pub joined: Joined,
+    /// Among the first batch's features that have joined.
     pub next: usize,
     pub stages: &'l dyn Fn(&mut [Entry<'e, 'a>]) -> Result<()>,
 }
@@ -30,7 +32,7 @@ impl<'e> Checked<'_, 'e, '_> {
     pub(crate) fn proceed(mut self) -> Result<()> {
         while let [batch, others @ ..] = self.batches {
             self.next += 1;
-            if let Some(feature) = Features::of(batch.state()).get(self.next - 1) {
+            if let Some(feature) = self.joined.of(batch.state()).get(self.next - 1) {
                 return feature.around(self);
             }
             (self.batches, self.next) = (others, 0);
@@ -41,8 +43,8 @@ impl<'e> Checked<'_, 'e, '_> {
 
 /// What a communicator has beyond plain calls.
 ///
-/// The first five methods are a launch's, in its order. They are called only once some feature has
-/// [joined](Features::join_launches), or for a call that may need staging, and then for all features.
+/// The first five methods are a launch's, in its order. They are called only once the feature has
+/// [joined](Features::join_launches), or for a call that may need staging.
 pub(crate) trait Feature: Any + Send + Sync {
     /// After the check, once for each batch, and with nothing locked. It may refuse the launch, make
     /// launches of its own first, and hold things while the launch proceeds.
@@ -129,31 +131,56 @@ impl Features {
         }
     }
 
-    /// From now on the features have a part in every launch of `state`, and of the communicators that
-    /// share its resources.
-    pub(crate) fn join_launches(state: &CommState) {
-        (state.params.resources.has_features).store(true, Ordering::Relaxed);
+    /// From now on `F` has a part in every launch of `state`, and of the communicators that share
+    /// its resources.
+    pub(crate) fn join_launches<F: Feature>(state: &CommState) {
+        let index = (Self::of(state).iter()).position(|feature| (&**feature as &dyn Any).is::<F>());
+        let bit = index.map_or(0, |index| 1 << index);
+        (state.params.resources.joined).fetch_or(bit, Ordering::Relaxed);
     }
 
-    /// The same for all communicators, for as long as the result is kept.
+    /// The same for all features of all communicators, for as long as the result is kept.
     pub(crate) fn join_all_launches() -> impl Drop {
-        struct Joined;
-        impl Drop for Joined {
+        struct Guard;
+        impl Drop for Guard {
             fn drop(&mut self) {
                 JOINING_ALL.fetch_sub(1, Ordering::Relaxed);
             }
         }
         JOINING_ALL.fetch_add(1, Ordering::Relaxed);
-        Joined
+        Guard
     }
 
     #[inline(always)]
     pub(crate) fn have_joined_all() -> bool {
         JOINING_ALL.load(Ordering::Relaxed) > 0
     }
+}
 
+/// The features that have a part in a launch, as a bit for each place in a communicator's list. Those
+/// of several communicators are merged, since one that is called without need does nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Joined(u8);
+
+impl Joined {
+    pub(crate) const NONE: Self = Self(0);
+
+    /// Adds those that a call needs.
     #[inline(always)]
-    pub(crate) fn have_joined(state: &CommState) -> bool {
-        (state.params.resources.has_features).load(Ordering::Relaxed) | Self::have_joined_all()
+    pub(crate) fn add(&mut self, entry: &Entry<'_, '_>) {
+        let needs_all = entry.plan.staging != Staging::None || Features::have_joined_all();
+        let own = (entry.target.state.params.resources.joined).load(Ordering::Relaxed);
+        self.0 |= if needs_all { u8::MAX } else { own };
+    }
+
+    /// From the first that has joined to the last.
+    #[inline(always)]
+    pub(crate) fn of(self, state: &CommState) -> &[Arc<dyn Feature>] {
+        let Some(last) = self.0.checked_ilog2() else {
+            return &[];
+        };
+        let all = Features::of(state);
+        let end = all.len().min(last as usize + 1);
+        &all[end.min(self.0.trailing_zeros() as usize)..end]
     }
 }

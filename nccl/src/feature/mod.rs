@@ -4,4 +4,4 @@ pub(crate) mod entry;
 mod interface;
 pub(crate) mod temporaries;
 
-pub(crate) use interface::{Checked, Feature, Features};
+pub(crate) use interface::{Checked, Feature, Features, Joined};

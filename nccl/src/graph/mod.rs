@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod buffers;
+mod capture;
 mod feature;
 mod kept;
 mod recorder;

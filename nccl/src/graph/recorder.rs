@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{CUdeviceptr, CUstream};
 
+use super::feature::Graphs;
 use super::recording::Recording;
 use crate::comm::Comm;
 use crate::feature::Features;
@@ -31,7 +32,7 @@ pub struct Recorder {
 
 impl Recorder {
     pub(super) fn new(comm: &Comm, recording: &Arc<Recording>) -> Self {
-        Features::join_launches(&comm.target.state);
+        Features::join_launches::<Graphs>(&comm.target.state);
         // SAFETY: the target keeps the stream.
         let stream = unsafe { StreamRef::from_raw(recording.stream.get().raw()) };
         let target = StreamTarget {
@@ -71,7 +72,7 @@ impl Recorder {
                 ..target.clone()
             })
         };
-        Features::join_launches(&other.target.state);
+        Features::join_launches::<Graphs>(&other.target.state);
         let mut members = lock(&self.members);
         let is_other = |member: &Comm| Arc::ptr_eq(&member.target.state, &other.target.state);
         if let Some(own) = members.first().filter(|_| !members.iter().any(is_other)) {

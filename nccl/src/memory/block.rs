@@ -119,7 +119,7 @@ impl Block {
         }
         let faults = [Fault::MisalignedWindows, Fault::WindowKernelsStartEarly];
         if is_window && faults.iter().any(|&fault| state.workarounds.has(fault)) {
-            Features::join_launches(state);
+            Features::join_launches::<Memory>(state);
         }
         Ok(())
     }

@@ -99,7 +99,7 @@ fn find_paths(mut target: StreamTarget, most_blocks: usize) -> Result<AllReduceP
             Features::get::<Peer>(&state)
                 .all_reduce
                 .get_or_init(|| kernel);
-            Features::join_launches(&state);
+            Features::join_launches::<Peer>(&state);
             trial.exchange.first_problem(None)?
         }
         Err(problem) => trial.exchange.first_problem(Some(problem))?,

@@ -1,6 +1,6 @@
 //! What communicators have in common when NCCL lets them share its resources.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Mutex};
 
 use super::health::{HealthCell, Teardown};
@@ -14,8 +14,8 @@ pub(crate) struct SharedResources {
     /// Held across every NCCL call on a member, so take it with the deadline.
     pub handle_lock: Mutex<()>,
     pub peer_aborts: Option<PeerAbortFile>,
-    /// A feature of some member has a part in every launch.
-    pub has_features: AtomicBool,
+    /// Which of the members' features have a part in every launch.
+    pub joined: AtomicU8,
     members: Mutex<Vec<Arc<HealthCell>>>,
 }
 
@@ -24,7 +24,7 @@ impl SharedResources {
         Arc::new(Self {
             handle_lock: Mutex::default(),
             peer_aborts,
-            has_features: AtomicBool::new(false),
+            joined: AtomicU8::new(0),
             members: Mutex::default(),
         })
     }
