@@ -6,6 +6,7 @@ use std::ffi::{CString, c_int};
 use std::sync::Arc;
 
 use nccl_sys::{NCCL_CONFIG_INITIALIZER, Version, ncclConfig_t};
+use nccl_sys::{ncclHostCftMode_t as Cft, ncclNvlsHostMode_t as Nvls};
 
 use crate::ffi::nccl::Caller;
 use crate::types::error::Result;
@@ -17,13 +18,13 @@ use crate::workarounds::variables::Variables;
 pub enum CtaPolicy {
     /// The fastest collectives.
     #[doc(alias = "NCCL_CTA_POLICY_DEFAULT")]
-    Default,
+    Default = nccl_sys::NCCL_CTA_POLICY_DEFAULT as isize,
     /// Fewer thread blocks where that costs little.
     #[doc(alias = "NCCL_CTA_POLICY_EFFICIENCY")]
-    Efficiency,
+    Efficiency = nccl_sys::NCCL_CTA_POLICY_EFFICIENCY as isize,
     /// Copy engines in place of thread blocks where possible (NCCL 2.28).
     #[doc(alias = "NCCL_CTA_POLICY_ZERO")]
-    Zero,
+    Zero = nccl_sys::NCCL_CTA_POLICY_ZERO as isize,
 }
 
 /// How the program will use CUDA graphs with a communicator.
@@ -31,11 +32,11 @@ pub enum CtaPolicy {
 #[non_exhaustive]
 pub enum GraphUsage {
     /// Not at all.
-    None,
+    None = 0,
     /// One graph.
-    One,
+    One = 1,
     /// Several graphs, or graphs beside direct calls.
-    Mixed,
+    Mixed = 2,
 }
 
 /// Whether NCCL sets up its host-side CFT support.
@@ -44,11 +45,11 @@ pub enum GraphUsage {
 #[non_exhaustive]
 pub enum HostCftMode {
     /// `ncclHostCftEnable`.
-    Enable,
+    Enable = Cft::ncclHostCftEnable.0 as isize,
     /// `ncclHostCftDisable`.
-    Disable,
+    Disable = Cft::ncclHostCftDisable.0 as isize,
     /// `ncclHostCftFallback`.
-    Fallback,
+    Fallback = Cft::ncclHostCftFallback.0 as isize,
 }
 
 /// Which host-side parts of NVLink SHARP NCCL may use.
@@ -57,13 +58,13 @@ pub enum HostCftMode {
 #[non_exhaustive]
 pub enum NvlsHostMode {
     /// All.
-    Enable,
+    Enable = Nvls::ncclNvlsHostModeEnable.0 as isize,
     /// All but the transport and its use of registered buffers.
-    DisableTransport,
+    DisableTransport = Nvls::ncclNvlsHostModeDisableTransport.0 as isize,
     /// All but multimem in symmetric kernels and copy engines.
-    DisableSymmetricMultimem,
+    DisableSymmetricMultimem = Nvls::ncclNvlsHostModeDisableSymmetricMultimem.0 as isize,
     /// None.
-    Disable,
+    Disable = Nvls::ncclNvlsHostModeDisable.0 as isize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -102,15 +103,16 @@ impl RawConfig {
 const MOST_CTAS: c_int = 64;
 
 impl Config {
-    /// Whether NCCL may let a split or shrunk child share resources. Its `variable` outranks the
+    /// Whether NCCL may let a split or shrunk child share resources. Its variable outranks the
     /// option, and to assume sharing where there is none is harmless.
-    pub(crate) fn may_share(&self, option: &str, variable: &str, variables: &Variables) -> bool {
-        self.is_on(option) || variables.differs_from(variable, "0")
+    pub(crate) fn may_share(&self, option: &str, variables: &Variables) -> bool {
+        let variable = format!("NCCL_COMM_{}_RESOURCES", option.to_uppercase());
+        self.value(option).is_some_and(|value| value != 0) || variables.differs_from(&variable, "0")
     }
 
     /// Whether the option or NCCL's variable may ask for copy engines.
     pub(crate) fn may_ask_for_copy_engines(&self, variables: &Variables) -> bool {
-        self.value("cta_policy") == Some(nccl_sys::NCCL_CTA_POLICY_ZERO.into())
+        self.value("cta_policy") == Some(CtaPolicy::Zero as i64)
             || !matches!(
                 variables.get("NCCL_CTA_POLICY"),
                 "" | "0" | "1" | "DEFAULT" | "EFFICIENCY"
@@ -119,9 +121,8 @@ impl Config {
 
     /// Whether an option or variable may stop NCCL from ordering replays with other launches.
     pub(crate) fn may_leave_replays_unordered(&self, variables: &Variables) -> bool {
-        const MIXED: i64 = 2;
         self.value("graph_usage_mode")
-            .is_some_and(|mode| mode != MIXED)
+            .is_some_and(|mode| mode != GraphUsage::Mixed as i64)
             || self.value("graph_stream_ordering") == Some(0)
             || variables.differs_from("NCCL_GRAPH_MIXING_SUPPORT", "1")
             || variables.differs_from("NCCL_GRAPH_STREAM_ORDERING", "1")
@@ -146,10 +147,6 @@ impl Config {
         self.settings.get(option).map(|setting| setting.value)
     }
 
-    fn is_on(&self, option: &str) -> bool {
-        self.value(option).is_some_and(|value| value != 0)
-    }
-
     pub(crate) fn to_raw(&self, caller: Caller, nonblocking: bool) -> Result<RawConfig> {
         let mut raw = NCCL_CONFIG_INITIALIZER;
         // NCCL 2.14 to 2.16 refuse an unset value.
@@ -157,27 +154,22 @@ impl Config {
         if nonblocking {
             caller.require_version("the option `blocking`", Version::new(2, 14, 3))?;
         }
-        for &Setting {
-            title,
-            since,
-            value,
-            field,
-        } in self.settings.values()
-        {
-            caller.require_version(title, since)?;
+        for setting in self.settings.values() {
+            let (title, value) = (setting.title, setting.value);
+            caller.require_version(title, setting.since)?;
             let too_large = |_| {
                 caller.origin.invalid(format!(
                     "{title} is {value} but can be at most {}",
                     c_int::MAX
                 ))
             };
-            *field(&mut raw) = value.try_into().map_err(too_large)?;
+            *(setting.field)(&mut raw) = value.try_into().map_err(too_large)?;
         }
         if self.settings.contains_key("min_ctas") && !self.settings.contains_key("max_ctas") {
             // NCCL compares the two before it applies defaults.
             raw.maxCTAs = raw.minCTAs.max(MOST_CTAS);
         }
-        if self.is_on("cta_policy") && raw.CTAPolicy == nccl_sys::NCCL_CTA_POLICY_ZERO {
+        if self.value("cta_policy") == Some(CtaPolicy::Zero as i64) {
             caller.require_version("`CtaPolicy::Zero`", Version::new(2, 28, 3))?;
         }
         let text = |title, value: &Option<String>, since| {

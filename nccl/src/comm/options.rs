@@ -1,6 +1,6 @@
 //! The setters of NCCL's own options, and the versions that know them.
 
-use nccl_sys::{Version, ncclHostCftMode_t, ncclNvlsHostMode_t};
+use nccl_sys::Version;
 
 use super::builder::CommBuilder;
 use super::config::{CtaPolicy, GraphUsage, HostCftMode, NvlsHostMode, Setting};
@@ -14,7 +14,7 @@ macro_rules! options {
             pub fn $method(mut self, value: $type) -> Self {
                 let since = Version::new(2, $minor, $patch);
                 let title = concat!("the option `", stringify!($method), "`");
-                let setting = Setting { title, since, value: value.number(), field: |raw| &mut raw.$field };
+                let setting = Setting { title, since, value: value as i64, field: |raw| &mut raw.$field };
                 self.config.settings.insert(stringify!($method), setting);
                 self
             }
@@ -106,67 +106,5 @@ impl CommBuilder {
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.config.name = Some(name.into());
         self
-    }
-}
-
-/// An option's value as C has it.
-trait Number {
-    fn number(self) -> i64;
-}
-
-impl Number for u32 {
-    fn number(self) -> i64 {
-        self.into()
-    }
-}
-
-impl Number for bool {
-    fn number(self) -> i64 {
-        self.into()
-    }
-}
-
-impl Number for CtaPolicy {
-    fn number(self) -> i64 {
-        i64::from(match self {
-            Self::Default => nccl_sys::NCCL_CTA_POLICY_DEFAULT,
-            Self::Efficiency => nccl_sys::NCCL_CTA_POLICY_EFFICIENCY,
-            Self::Zero => nccl_sys::NCCL_CTA_POLICY_ZERO,
-        })
-    }
-}
-
-impl Number for GraphUsage {
-    fn number(self) -> i64 {
-        match self {
-            Self::None => 0,
-            Self::One => 1,
-            Self::Mixed => 2,
-        }
-    }
-}
-
-impl Number for HostCftMode {
-    fn number(self) -> i64 {
-        let mode = match self {
-            Self::Enable => ncclHostCftMode_t::ncclHostCftEnable,
-            Self::Disable => ncclHostCftMode_t::ncclHostCftDisable,
-            Self::Fallback => ncclHostCftMode_t::ncclHostCftFallback,
-        };
-        mode.0.into()
-    }
-}
-
-impl Number for NvlsHostMode {
-    fn number(self) -> i64 {
-        let mode = match self {
-            Self::Enable => ncclNvlsHostMode_t::ncclNvlsHostModeEnable,
-            Self::DisableTransport => ncclNvlsHostMode_t::ncclNvlsHostModeDisableTransport,
-            Self::DisableSymmetricMultimem => {
-                ncclNvlsHostMode_t::ncclNvlsHostModeDisableSymmetricMultimem
-            }
-            Self::Disable => ncclNvlsHostMode_t::ncclNvlsHostModeDisable,
-        };
-        mode.0.into()
     }
 }

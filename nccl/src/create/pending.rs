@@ -142,20 +142,16 @@ impl PendingComm {
     /// allocating or loading could wait for the first kernel of a faster rank in this process, which
     /// waits for this one. Now they wait for the GPU's work, so this belongs on a helper thread.
     fn prepare(&mut self, ranks: usize, may_allocate: bool) -> Result<()> {
-        let (context, workarounds) = (self.stream.context(), self.workarounds(ranks)?);
-        self.precautions = Precautions::before(self.caller, &self.params, context, workarounds)?;
+        let (caller, context) = (self.caller, self.stream.context());
+        let workarounds = self.workarounds(ranks)?;
+        self.precautions = Precautions::before(caller, &self.params, context, workarounds)?;
         if may_allocate {
             let mut origin = self.caller.origin;
             origin.operation = ALLOCATING;
             let reserved = cuda::bind(context).and_then(|()| Reservation::new(context, ranks));
             self.scratch = reserved.map_err(|error| origin.cuda(error))?;
-            features::load(
-                &self.params.settings,
-                self.caller.library,
-                context,
-                workarounds,
-            )
-            .map_err(|error| self.caller.origin.cuda(error))?;
+            features::load(&self.params.settings, caller.library, context, workarounds)
+                .map_err(|error| caller.origin.cuda(error))?;
         }
         Ok(())
     }

@@ -93,12 +93,7 @@ impl Comm {
                 excluded: excluded.into_iter().map(int).collect(),
                 cancels,
             },
-            shares_resources: !cancels
-                && config.may_share(
-                    "shrink_share",
-                    "NCCL_COMM_SHRINK_SHARE_RESOURCES",
-                    &state.params.variables,
-                ),
+            shares_resources: !cancels && config.may_share("shrink_share", &state.params.variables),
         };
         let child = derive(self, self.settings(), child)?;
         (child.ok_or_else(|| none_made(state.origin(SHRINK)))?).connected_if_spawned()

@@ -93,11 +93,7 @@ impl CommBuilder {
             identity: (state.params.identity.zip(color))
                 .map(|(identity, color)| identity.number(number).number(color)),
             shares_resources: !is_revoked
-                && config.may_share(
-                    "split_share",
-                    "NCCL_COMM_SPLIT_SHARE_RESOURCES",
-                    &state.params.variables,
-                ),
+                && config.may_share("split_share", &state.params.variables),
         };
         derive(parent, self, child)
     }
@@ -110,21 +106,16 @@ impl CommBuilder {
         color: c_int,
         key: c_int,
     ) -> Result<Option<Comm>> {
-        // Keys are not negative, so big-endian bytes sort as they do.
-        let choices = exchange.all_gather(&[color.to_be_bytes(), key.to_be_bytes()].concat())?;
-        let mut members: Vec<_> = (0..parent.size())
-            .filter(|&rank| color >= 0 && choices[rank].starts_with(&color.to_be_bytes()))
-            .collect();
-        members.sort_by_key(|&rank| &choices[rank]);
+        let choices = exchange.gather(&(color, key))?;
+        let mut members = Vec::from_iter(
+            (0..parent.size()).filter(|&rank| color >= 0 && choices[rank].0 == color),
+        );
+        members.sort_by_key(|&rank| choices[rank]);
         let rank = members.iter().position(|&rank| rank == parent.rank());
         let id = (rank == Some(0)).then(UniqueId::new).transpose()?;
-        let ids = exchange.all_gather(id.as_ref().map_or(&[], |id| id.as_bytes()))?;
+        let mut ids = exchange.gather(&id.as_ref().map(UniqueId::to_string))?;
         let Some(rank) = rank else { return Ok(None) };
-        let no_id = |_| {
-            let problem = format!("rank {} made another call", members[0]);
-            parent.target.state.origin(SPLIT).invalid(problem)
-        };
-        let id = UniqueId::from_bytes(ids[members[0]].as_slice().try_into().map_err(no_id)?);
+        let id = ids.swap_remove(members[0]).unwrap_or_default().parse()?;
         parent
             .for_child(self)
             .init(Arc::clone(parent.stream()), &id, rank, members.len())

@@ -74,13 +74,9 @@ fn compare<'e>(entries: &mut [Entry<'e, '_>], is_capturing: bool) -> Result<Vec<
             if calls[index].is_empty() {
                 exchanges[index].sequence = sequence;
             }
-            let (mut call, state) = (
-                CallText::new(entry.signature, entry.location),
-                &entry.target.state,
-            );
+            let mut call = CallText::new(entry.signature, entry.location);
             call.signature += &describe_memory(entry);
-            (call.transfers)
-                .extend((0..state.size).map_while(|peer| entry.enqueue.transfer(state.rank, peer)));
+            call.transfers = entry.enqueue.transfers().into();
             calls[index].push(call);
         }
         entry.sequence = Some(sequence);

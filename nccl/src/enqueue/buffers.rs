@@ -18,7 +18,7 @@ use crate::types::buffer::{Memory, Operand};
 use crate::types::error::{Error, Result};
 
 /// A launch's hold on its buffers. However the launch ends, what it queued comes before the buffers'
-/// later uses and their frees.
+/// later uses and their frees. Until the release, the watchdog knows that a thread is launching.
 pub(super) struct BufferGuard<'l, 'g, S: Storage> {
     /// Their handles are locked.
     pub batches: &'l [StreamBatch<'g>],
@@ -40,7 +40,12 @@ struct BufferUse<'g> {
 
 impl<'l, 'g, S: Storage> BufferGuard<'l, 'g, S> {
     #[inline(always)]
-    pub(super) fn new(batches: &'l [StreamBatch<'g>]) -> Self {
+    pub(super) fn new(batches: &'l [StreamBatch<'g>], is_on_helper: bool) -> Self {
+        let has_deadline = batches.iter().all(|batch| batch.target.has_deadline);
+        for batch in batches {
+            let sequence = batch.sequence.get().unwrap_or_default();
+            (batch.state().progress).enter_launch(sequence, is_on_helper, has_deadline);
+        }
         Self {
             batches,
             uses: Default::default(),
@@ -122,6 +127,7 @@ impl<'l, 'g, S: Storage> BufferGuard<'l, 'g, S> {
         for buffer in &*self.uses {
             outcome = outcome.and(self.release_use(buffer, self.batches[0].name));
         }
+        (self.batches.iter()).for_each(|batch| batch.state().progress.leave_launch());
         self.is_released = true;
         outcome
     }

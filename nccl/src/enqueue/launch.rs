@@ -9,7 +9,7 @@ use super::check::check;
 use super::failure::Failure;
 use super::issue::Issue;
 use super::mark::MarkGuard;
-use super::order::{Launching, forget_refused, order};
+use super::order::{forget_refused, order};
 use super::storage::{Heap, Stack, Storage};
 use crate::feature::entry::{Entry, StreamBatch};
 use crate::feature::temporaries::Temporaries;
@@ -55,8 +55,7 @@ fn stages<'e, S: Storage>(
     order(entries, batches, &mut locks)?;
 
     // A panic drops these from last to first, which takes the last two stages all the same.
-    let launching = Launching::new(batches, entries[0].is_on_helper);
-    let mut buffers = BufferGuard::<S>::new(batches);
+    let mut buffers = BufferGuard::<S>::new(batches, entries[0].is_on_helper);
     let marks = MarkGuard::new(batches, joined);
     let (mut temporaries, mut spans) = (Temporaries::default(), S::PerBuffer::default());
 
@@ -71,7 +70,6 @@ fn stages<'e, S: Storage>(
     // The markers come first, since a release can make the stream wait for another reader.
     let marked = marks.mark(!matches!(issued, Err(Failure::Refused(_))));
     let released = buffers.release();
-    drop(launching);
 
     let Err(failure) = marked.and(released).map_err(Failure::Unordered).and(issued) else {
         return Ok(());

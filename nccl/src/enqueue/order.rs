@@ -48,25 +48,3 @@ pub(super) fn forget_refused(entries: &[Entry<'_, '_>]) {
     let logged = entries.iter().filter(|entry| entry.sequence.is_none());
     (logged.rev()).for_each(|entry| entry.target.state.history.pop(entry.signature));
 }
-
-/// While it exists, waits and the watchdog know that a thread is in this launch.
-pub(super) struct Launching<'l, 'e>(&'l [StreamBatch<'e>]);
-
-impl<'l, 'e> Launching<'l, 'e> {
-    #[inline(always)]
-    pub(super) fn new(batches: &'l [StreamBatch<'e>], is_on_helper: bool) -> Self {
-        let has_deadline = batches.iter().all(|batch| batch.target.has_deadline);
-        for batch in batches {
-            let sequence = batch.sequence.get().unwrap_or_default();
-            (batch.state().progress).enter_launch(sequence, is_on_helper, has_deadline);
-        }
-        Self(batches)
-    }
-}
-
-impl Drop for Launching<'_, '_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        (self.0.iter()).for_each(|batch| batch.state().progress.leave_launch());
-    }
-}

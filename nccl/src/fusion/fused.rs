@@ -56,7 +56,7 @@ impl Comm {
     }
 
     #[track_caller]
-    fn fuse(&self, mut operands: OperandList<'_>, collective: Collective) -> Result<()> {
+    fn fuse(&self, mut operands: OperandList<'_>, mut collective: Collective) -> Result<()> {
         let (target, location) = (&self.target, Location::caller());
         let (kind, kind_of_one) = collective.kinds();
         let validator = target.state.validator(kind);
@@ -83,6 +83,9 @@ impl Comm {
                     group.add_at(self, AllReduce::of_operand(buf, op), location)
                 })
             });
+        }
+        if let Collective::AllReduce(op) = &mut collective {
+            *op = AllReduce::operator(&target.state, *op, data_type);
         }
         let operands = &mut *operands;
         if target.state.params.settings.check {

@@ -11,7 +11,6 @@ use crate::feature::entry::{Launch, Marker, StreamBatch};
 use crate::feature::{Checked, Feature, Features};
 use crate::ffi::cuda::{self, RelaxedCaptureMode};
 use crate::ffi::graph::Executable;
-use crate::os::deadline::Deadline;
 use crate::os::helper;
 use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
@@ -155,13 +154,9 @@ impl Feature for Graphs {
             return;
         }
         let context = Arc::clone(&state.context);
-        let released = helper::run(Deadline::after(Some(RELEASE_TIMEOUT)), move || {
+        helper::attempt(RELEASE_TIMEOUT, move || {
             let _ = cuda::bind(&context);
             graphs.iter().for_each(|graph| *lock(graph) = None);
-            Ok(())
         });
-        if let Err(error) = released {
-            log::warn!("rank {} could not release its graphs: {error}", state.rank);
-        }
     }
 }

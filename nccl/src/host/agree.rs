@@ -77,7 +77,7 @@ impl<'t> Exchange<'t> {
         let (all, name) = (self.all_gather(&encode(own))?, self.kind.name());
         let parse = |(rank, bytes): (usize, &Vec<u8>)| {
             serde_json::from_slice(bytes).map_err(|_| {
-                self.target.state.origin(name).invalid(format!(
+                self.origin().invalid(format!(
                     "rank {rank} made another call. Use `{name}` on all ranks or on none"
                 ))
             })
@@ -121,11 +121,8 @@ pub(crate) fn agree(
         let other = || vec![CallText::of("some other call".into())];
         let decode = |bytes: &Vec<u8>| serde_json::from_slice(bytes).unwrap_or_else(|_| other());
         if let Some(calls) = first_difference(&Vec::from_iter(answers.iter().map(decode))) {
-            let state = &exchange.target.state;
-            let (origin, calls) = (
-                state.origin(exchange.kind.name()),
-                format!("{calls}\n  {advice}"),
-            );
+            let (state, origin) = (&exchange.target.state, exchange.origin());
+            let calls = format!("{calls}\n  {advice}");
             let error = state.locate(Error::Mismatch { origin, calls });
             history_file::save(state, &error.to_string()).log();
             return Err(error);

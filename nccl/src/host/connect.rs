@@ -4,7 +4,7 @@
 use std::mem::ManuallyDrop;
 use std::panic::Location;
 
-use super::trial::Trial;
+use super::exchange::Exchange;
 use crate::enqueue::check::check_eager_target;
 use crate::ffi::device;
 use crate::operations::signature::Kind;
@@ -15,7 +15,7 @@ use crate::supervise::management::on_helper;
 use crate::types::element::DataType;
 use crate::types::error::Result;
 use crate::types::raw_buffer::RawBuffer;
-use crate::types::reduction::ReduceOp::Sum;
+use crate::types::reduction::ReduceOp::{Min, Sum};
 
 /// NCCL chooses an algorithm by size, and connects each when it first chooses it. The last to take
 /// over are those of the largest GPUs, so the largest call is a share of the GPU's memory.
@@ -42,7 +42,10 @@ pub(crate) fn connect(
         ..target.clone()
     };
     on_helper(&[&target.state], name, target.has_deadline, move || {
-        make_calls(Trial::begin(&mut own, Kind::Connect, location)?, peers)
+        make_calls(
+            Exchange::for_trials(&mut own, Kind::Connect, location)?,
+            peers,
+        )
     })
 }
 
@@ -54,15 +57,13 @@ fn has_ring(lists: &str) -> bool {
     for_all.is_some_and(|list| list.is_empty() || list.contains("RING") != list.starts_with('^'))
 }
 
-fn make_calls(mut trial: Trial<'_>, peers: Vec<usize>) -> Result<()> {
-    let (rank, size) = (trial.state().rank, trial.state().size);
+fn make_calls(mut trial: Exchange<'_>, peers: Vec<usize>) -> Result<()> {
+    let (state, stream) = (&trial.target.state, trial.target.stream());
+    let (rank, size) = (state.rank, state.size);
     let len_of = |bytes: usize| bytes.div_ceil(DATA_TYPE.size()).next_multiple_of(size);
-    let total = device::total_memory(trial.state().context.cu_device()).map_err(trial.failed())?;
+    let total = device::total_memory(state.context.cu_device()).map_err(trial.failed())?;
     let own_bytes = (total / SHARE_OF_MEMORY).min(MOST_BYTES);
-    let memory = Temporary::new(
-        len_of(own_bytes).max(2 * size) * DATA_TYPE.size(),
-        trial.stream(),
-    );
+    let memory = Temporary::new(len_of(own_bytes).max(2 * size) * DATA_TYPE.size(), stream);
     // After a failure it is not freed, since the peers' kernels may still write to it.
     let memory = ManuallyDrop::new(memory.map_err(trial.failed())?);
     let buffer = |start: usize, len: usize| {
@@ -72,14 +73,12 @@ fn make_calls(mut trial: Trial<'_>, peers: Vec<usize>) -> Result<()> {
     };
 
     // Only an all-reduce runs on any algorithm.
-    let own = [
-        own_bytes,
-        usize::from(has_ring(trial.state().params.variables.get("NCCL_ALGO"))),
-        usize::from(peers.is_empty()),
-    ];
-    let [bytes, has_ring, has_no_lists] = trial.least(own)?;
+    let has_ring = has_ring(state.params.variables.get("NCCL_ALGO"));
+    let mut least = [own_bytes as u64, has_ring.into(), peers.is_empty().into()];
+    trial.all_reduce(&mut least, Min)?;
+    let [bytes, has_ring, has_no_lists] = least.map(|value| value as usize);
     let lists = (has_no_lists == 0)
-        .then(|| trial.exchange.gather(&peers))
+        .then(|| trial.gather(&peers))
         .transpose()?;
     // Connecting beside a running kernel could wait for it, so each call is awaited.
     let awaited = |launched: Result<()>| launched.and_then(|()| trial.synchronize());

@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use std::panic::Location;
 use std::sync::MutexGuard;
 
+use cudarc::driver::DriverError;
+
 use crate::enqueue::launch::enqueue;
 use crate::feature::entry::Entry;
 use crate::ffi::cuda::{DriverResult, StreamRef};
@@ -21,7 +23,7 @@ use crate::supervise::locking::with_deadline;
 use crate::supervise::management::on_helper;
 use crate::supervise::wait::synchronize;
 use crate::types::element::{DataType, Element};
-use crate::types::error::Result;
+use crate::types::error::{Error, Origin, Result};
 use crate::types::raw_buffer::RawBuffer;
 use crate::types::reduction::ReduceOp;
 
@@ -100,6 +102,15 @@ impl<'t> Exchange<'t> {
         })
     }
 
+    pub(crate) fn origin(&self) -> Origin {
+        self.target.state.origin(self.kind.name())
+    }
+
+    pub(crate) fn failed(&self) -> impl Fn(DriverError) -> Error + Copy + use<> {
+        let origin = self.origin();
+        move |error| origin.cuda(error)
+    }
+
     /// A copy behind stuck work would block with no deadline.
     fn wait_for_earlier_work(&self) -> Result<()> {
         match self.target.recording {
@@ -112,11 +123,10 @@ impl<'t> Exchange<'t> {
         &self,
         work: impl FnOnce(&DeviceBytes, StreamRef<'_>) -> DriverResult<T>,
     ) -> Result<T> {
-        let (state, name) = (&self.target.state, self.kind.name());
-        let closed = || state.origin(name).invalid("the communicator is closed");
+        let closed = || self.origin().invalid("the communicator is closed");
         let memory = self.scratch.memory().ok_or_else(closed)?;
-        state.bind(name)?;
-        work(memory, self.own_target.stream()).map_err(|error| state.origin(name).cuda(error))
+        self.target.state.bind(self.kind.name())?;
+        work(memory, self.own_target.stream()).map_err(self.failed())
     }
 
     fn round(&mut self, host_call: HostCall, bytes: usize, data: &[u8]) -> Result<Vec<u8>> {

@@ -3,4 +3,4 @@
 pub(crate) mod agree;
 pub(crate) mod connect;
 pub(crate) mod exchange;
-pub(crate) mod trial;
+mod trial;

@@ -6,8 +6,9 @@ use super::lower::{Lower, Operation};
 use super::own_sum::OwnSum;
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
-use crate::ffi::nccl::{Status, call};
+use crate::ffi::nccl::Status;
 use crate::types::buffer::{Operand, Source, Target};
+use crate::types::element::DataType;
 use crate::types::error::Result;
 use crate::types::paths::AllReducePath;
 use crate::types::reduction::{Operator, ReduceOp, Reduction};
@@ -57,20 +58,20 @@ impl<'a> AllReduce<'a> {
     pub(crate) unsafe fn enqueue(args: &LaunchArgs, count: usize, op: Operator) -> Result<Status> {
         let (whole, data_type) = ((args.input(0), args.output(0), count), args.data_type.raw());
         // SAFETY: the caller vouches for the buffers.
-        let all_reduce = |src, dst, count, op| unsafe {
+        args.reduce(whole, op, |src, dst, count, op| unsafe {
             launch!(args, ncclAllReduce(src, dst, count, data_type, op))
-        };
-        if matches!(op, Operator::Plain(ReduceOp::Avg))
-            && args.workarounds.has(Fault::NoAverageInWindows)
-            && let Some(scaled) = Operator::average(args.data_type, args.size)
-        {
-            // SAFETY: the group is ended below, on this thread.
-            unsafe { call!(args.caller, ncclGroupStart()) }?;
-            let queued = args.reduce(whole, scaled, all_reduce);
-            // SAFETY: the group is open, and holds only this call.
-            return queued.and(unsafe { call!(args.caller, ncclGroupEnd()) });
+        })
+    }
+
+    /// The operator to give NCCL for `op`.
+    #[inline]
+    pub(crate) fn operator(comm: &CommInfo, op: Operator, data_type: DataType) -> Operator {
+        match op {
+            Operator::Plain(ReduceOp::Avg) if comm.workarounds.has(Fault::NoAverageInWindows) => {
+                Operator::average(data_type, comm.size).unwrap_or(op)
+            }
+            _ => op,
         }
-        args.reduce(whole, op, all_reduce)
     }
 }
 
@@ -95,6 +96,7 @@ impl<'a> Lower<'a> for AllReduce<'a> {
             _ => None,
         }
         .filter(|sum| sum.path != AllReducePath::Nccl);
+        let op = own_sum.map_or_else(|| Self::operator(comm, op, dst.data_type), |_| op);
         let own = own_sum.map(|sum| (Arc::clone(&comm.kernels), sum));
         // SAFETY: both buffers hold `count` elements, and a sum of our own is prepared below.
         let enqueue = move |args: &LaunchArgs| unsafe {

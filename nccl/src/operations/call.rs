@@ -32,8 +32,8 @@ pub trait Enqueue {
     }
 
     /// For checking mode, if the counts differ from peer to peer.
-    fn transfer(&self, _rank: usize, _peer: usize) -> Option<Transfer> {
-        None
+    fn transfers(&self) -> &[Transfer] {
+        &[]
     }
 }
 

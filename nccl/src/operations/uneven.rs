@@ -1,5 +1,7 @@
 //! Collectives whose parts differ in length. NCCL has none, so each is a group of its calls.
 
+use std::iter::{repeat, zip};
+
 use super::broadcast::Broadcast;
 use super::call::{Call, Enqueue, Staging, Transfer};
 use super::launch_args::{LaunchArgs, Part};
@@ -86,20 +88,16 @@ impl Parts {
     }
 }
 
-/// A call's parts, and the two things that are done with them.
-struct Uneven<C, E> {
-    parts: C,
-    transfer: fn(&C, usize, usize) -> Transfer,
-    enqueue: E,
-}
+/// A call, with what goes to and comes from each peer.
+struct Uneven<E>(Vec<Transfer>, E);
 
-impl<C, E: Fn(&C, &LaunchArgs) -> Result<Status>> Enqueue for Uneven<C, E> {
+impl<E: Enqueue> Enqueue for Uneven<E> {
     fn enqueue(&self, args: &LaunchArgs) -> Result<Status> {
-        (self.enqueue)(&self.parts, args)
+        self.1.enqueue(args)
     }
 
-    fn transfer(&self, rank: usize, peer: usize) -> Option<Transfer> {
-        Some((self.transfer)(&self.parts, rank, peer))
+    fn transfers(&self) -> &[Transfer] {
+        &self.0
     }
 }
 
@@ -175,16 +173,12 @@ impl<'a> Lower<'a> for AllToAllUneven<'a> {
             )));
         }
         let signature = signature(&validator, &src);
-        let enqueue = |(sent, received): &(Parts, Parts), args: &LaunchArgs| {
+        let transfers = zip(sent.counts.clone(), received.counts.clone()).collect();
+        let enqueue = move |args: &LaunchArgs| {
             // SAFETY: the parts lie in the input and apart in the output, with one of each per rank.
             unsafe { args.exchange(sent.ranges(), received.ranges()) }
         };
-        let uneven = Uneven {
-            parts: (sent, received),
-            transfer: |(sent, received), _, peer| (sent.counts[peer], received.counts[peer]),
-            enqueue,
-        };
-        let call = validator.call(signature, Some(src), Some(dst), uneven)?;
+        let call = validator.call(signature, Some(src), Some(dst), Uneven(transfers, enqueue))?;
         Ok(call.compound(true).staged(Staging::AllToAll { has_gaps }))
     }
 }
@@ -236,7 +230,8 @@ impl<'a> Lower<'a> for AllGatherUneven<'a> {
             .iter()
             .sum::<usize>()
             .saturating_mul(dst.data_type.size());
-        let enqueue = move |parts: &Parts, args: &LaunchArgs| {
+        let transfers = zip(repeat(parts.counts[comm.rank]), parts.counts.clone()).collect();
+        let enqueue = move |args: &LaunchArgs| {
             let own = if has_input {
                 args.input
             } else {
@@ -245,12 +240,7 @@ impl<'a> Lower<'a> for AllGatherUneven<'a> {
             // SAFETY: the parts lie in the output, and an input is as long as this rank's.
             unsafe { Broadcast::enqueue_parts(args, parts.ranges(), own) }
         };
-        let uneven = Uneven {
-            parts,
-            transfer: |parts, rank, peer| (parts.counts[rank], parts.counts[peer]),
-            enqueue,
-        };
-        let call = validator.call(signature, src, Some(dst), uneven)?;
+        let call = validator.call(signature, src, Some(dst), Uneven(transfers, enqueue))?;
         Ok(call.compound(true).staged(Staging::Broadcast(offset)))
     }
 }
@@ -297,16 +287,12 @@ impl<'a> Lower<'a> for ReduceScatterUneven<'a> {
         parts.check(&validator, "counts", "src", &src)?;
         validator.length("dst", dst.len, parts.counts[comm.rank])?;
         let signature = validator.reducing(signature(&validator, &src), op)?;
-        let enqueue = move |parts: &Parts, args: &LaunchArgs| {
+        let transfers = zip(parts.counts.clone(), repeat(parts.counts[comm.rank])).collect();
+        let enqueue = move |args: &LaunchArgs| {
             // SAFETY: the parts lie in the input, and the output is as long as this rank's.
             unsafe { Reduce::enqueue_parts(args, parts.ranges(), args.output, op) }
         };
-        let uneven = Uneven {
-            parts,
-            transfer: |parts, rank, peer| (parts.counts[peer], parts.counts[rank]),
-            enqueue,
-        };
-        let call = validator.call(signature, Some(src), Some(dst), uneven)?;
+        let call = validator.call(signature, Some(src), Some(dst), Uneven(transfers, enqueue))?;
         Ok(call.compound(true))
     }
 }

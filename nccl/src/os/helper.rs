@@ -49,6 +49,15 @@ pub(crate) fn run_all<T: Send + 'static>(
     Ok(results.into_iter().collect())
 }
 
+/// Waits at most `limit` for `work`, which may block for good.
+pub(crate) fn attempt(limit: Duration, work: impl FnOnce() + Send + 'static) {
+    let job = move || {
+        work();
+        Ok(())
+    };
+    drop(run(Deadline::after(Some(limit)), job));
+}
+
 /// As [`run_all`], for one job that is left behind at the deadline.
 pub(crate) fn run<T: Send + 'static>(
     deadline: Deadline,

@@ -8,7 +8,7 @@ use nccl_sys::Library;
 use super::all_reduce;
 use crate::ffi::device;
 use crate::ffi::module::Kernel;
-use crate::host::trial::Trial;
+use crate::host::exchange::Exchange;
 use crate::os::host;
 use crate::types::agreement::groups;
 use crate::types::error::Result;
@@ -42,21 +42,19 @@ fn forbidding_variable(variables: &Variables) -> Option<String> {
 
 /// The most blocks that this rank's kernel may have, or why the ranks cannot use it. Collective.
 pub(super) fn compare(
-    trial: &mut Trial<'_>,
+    trial: &mut Exchange<'_>,
     problem: Option<&String>,
 ) -> Result<Result<usize, String>> {
-    let state = trial.state();
+    let state = &trial.target.state;
     let (device, failed) = (state.context.cu_device(), trial.failed());
     let (variables, options) = (
         &state.params.variables,
         state.params.settings.sums.to_string(),
     );
-    trial
-        .exchange
-        .agree(options, "give all ranks the same options")?;
+    trial.agree(options, "give all ranks the same options")?;
     let host = std::env::var("NCCL_HOSTID").unwrap_or_else(|_| host::name());
     let own = (host, device::uuid(device).map_err(failed)?);
-    let all = trial.exchange.gather(&own)?;
+    let all = trial.gather(&own)?;
     if groups(all.iter().map(|(host, _)| host)).len() > 1 {
         return Ok(Err("the ranks are on several hosts".into()));
     }
@@ -64,8 +62,5 @@ pub(super) fn compare(
     let sharing = all.iter().filter(|other| **other == own).count();
     let blocks = device::multiprocessors(device).map_err(failed)? / (2 * sharing);
     let problem = problem.cloned().or_else(|| forbidding_variable(variables));
-    Ok(trial
-        .exchange
-        .first_problem(problem)?
-        .map_or(Ok(blocks), Err))
+    Ok(trial.first_problem(problem)?.map_or(Ok(blocks), Err))
 }

@@ -7,7 +7,7 @@ use super::feature::Peer;
 use super::norm::AllReduceAddRmsNorm;
 use crate::feature::Features;
 use crate::ffi::memory::{download, upload};
-use crate::host::trial::Trial;
+use crate::host::exchange::Exchange;
 use crate::operations::AllReduce;
 use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
@@ -58,7 +58,7 @@ fn input(case: usize, rank: usize) -> Vec<u8> {
 ///
 /// # Safety
 /// The trial's stream may use that memory.
-unsafe fn launch(trial: &Trial<'_>, path: AllReducePath, address: u64) -> Result<()> {
+unsafe fn launch(trial: &Exchange<'_>, path: AllReducePath, address: u64) -> Result<()> {
     for (case, (data_type, has_norm)) in CASES.into_iter().enumerate() {
         let buffer = |index: usize, len| {
             let offset = case * CASE_BYTES + index * BUFFER_BYTES;
@@ -81,8 +81,8 @@ unsafe fn launch(trial: &Trial<'_>, path: AllReducePath, address: u64) -> Result
 }
 
 /// Says what is wrong on this rank, if anything. Collective.
-pub(super) fn run(trial: &Trial<'_>) -> Result<Option<String>> {
-    let (state, stream, failed) = (trial.state(), trial.stream(), trial.failed());
+pub(super) fn run(trial: &Exchange<'_>) -> Result<Option<String>> {
+    let (state, stream, failed) = (&trial.target.state, trial.target.stream(), trial.failed());
     let input = Vec::from_iter((0..CASES.len()).map(|case| input(case, state.rank))).concat();
     let memory = Temporary::new(3 * input.len(), stream).map_err(failed)?;
     let address_of = |path: usize| memory.address() + (path * input.len()) as u64;

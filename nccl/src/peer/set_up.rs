@@ -16,7 +16,7 @@ use crate::feature::Features;
 use crate::ffi::cuda::DriverResult;
 use crate::ffi::mapping::Mapping;
 use crate::ffi::memory::zero;
-use crate::host::trial::Trial;
+use crate::host::exchange::Exchange;
 use crate::memory::block::{Block, MemoryKind};
 use crate::operations::signature::Kind;
 use crate::scratch::words;
@@ -83,7 +83,7 @@ fn find_paths(mut target: StreamTarget, most_blocks: usize) -> Result<AllReduceP
             state.size
         ));
     }
-    let trial = &mut Trial::begin(&mut target, Kind::LowLatency, Location::caller())?;
+    let trial = &mut Exchange::for_trials(&mut target, Kind::LowLatency, Location::caller())?;
     let kernels = conditions::prepare(state.library, &state.context);
     let blocks = match conditions::compare(trial, kernels.as_ref().err())? {
         Ok(blocks) => blocks.min(most_blocks),
@@ -100,25 +100,25 @@ fn find_paths(mut target: StreamTarget, most_blocks: usize) -> Result<AllReduceP
                 .all_reduce
                 .get_or_init(|| kernel);
             Features::join_launches::<Peer>(&state);
-            trial.exchange.first_problem(None)?
+            trial.first_problem(None)?
         }
-        Err(problem) => trial.exchange.first_problem(Some(problem))?,
+        Err(problem) => trial.first_problem(Some(problem))?,
     };
     if problem.is_none() {
         let own = self_test::run(trial)?;
-        problem = trial.exchange.first_problem(own)?;
+        problem = trial.first_problem(own)?;
     }
     problem.map_or_else(|| choose_sizes(trial), fall_back)
 }
 
 /// NCCL passes the memory between the ranks as a window. But its abort unmaps that without waiting
 /// for our kernels, so they use a second mapping.
-fn map_inboxes(trial: &Trial<'_>) -> Result<Result<Mapping, String>> {
-    let state = trial.state();
+fn map_inboxes(trial: &Exchange<'_>) -> Result<Result<Mapping, String>> {
+    let state = &trial.target.state;
     let mut block = Block::new(state, INBOX_BYTES)?;
     let mut map = || {
         // SAFETY: the block is so long, and is released behind this stream.
-        unsafe { zero(block.span, trial.stream()) }.map_err(trial.failed())?;
+        unsafe { zero(block.span, trial.target.stream()) }.map_err(trial.failed())?;
         trial.synchronize()?;
         block.register(state, MemoryKind::Window)?;
         let starts = (0..state.size).map(|rank| block.peer_address(state, rank));
@@ -132,12 +132,15 @@ fn map_inboxes(trial: &Trial<'_>) -> Result<Result<Mapping, String>> {
     };
     let mapping = map();
     // Deregistering now could wait for the next kernel of a faster rank on this GPU.
-    block.release(trial.target(), true, false);
+    block.release(trial.target, true, false);
     mapping
 }
 
-fn choose_sizes(trial: &mut Trial<'_>) -> Result<AllReducePaths> {
-    let (settings, ranks) = (trial.state().params.settings.sums, trial.state().size);
+fn choose_sizes(trial: &mut Exchange<'_>) -> Result<AllReducePaths> {
+    let (settings, ranks) = (
+        trial.target.state.params.settings.sums,
+        trial.target.state.size,
+    );
     let most = capacity(AllReducePath::TwoShot, ranks);
     let (one_shot_bytes, faster_to) = match settings.forces_two_shot {
         Some(true) => (0, most),

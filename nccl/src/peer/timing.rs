@@ -7,7 +7,7 @@ use super::feature::Peer;
 use crate::feature::Features;
 use crate::ffi::cuda::{Event, Span};
 use crate::ffi::memory::zero;
-use crate::host::trial::Trial;
+use crate::host::exchange::Exchange;
 use crate::operations::AllReduce;
 use crate::scratch::stream_memory::Temporary;
 use crate::types::element::DataType;
@@ -32,9 +32,9 @@ type Times = [Option<Duration>; 3];
 
 /// The bytes up to which one-shot beats two-shot, and up to which the better of them beats NCCL.
 /// Collective, and the same on all ranks.
-pub(super) fn crossovers(trial: &mut Trial<'_>) -> Result<(usize, usize)> {
-    let (stream, failed) = (trial.stream(), trial.failed());
-    let most = capacity(TwoShot, trial.state().size);
+pub(super) fn crossovers(trial: &mut Exchange<'_>) -> Result<(usize, usize)> {
+    let (stream, failed) = (trial.target.stream(), trial.failed());
+    let most = capacity(TwoShot, trial.target.state.size);
     let memory = Temporary::new(most, stream).map_err(failed)?;
     let address = memory.address();
     // SAFETY: that is all of the memory, which is freed behind this stream.
@@ -58,7 +58,7 @@ pub(super) fn crossovers(trial: &mut Trial<'_>) -> Result<(usize, usize)> {
         trial.synchronize()?;
         let started = Instant::now();
         let own = time_paths(trial, &mut buffer, bytes)?;
-        let all = trial.exchange.gather(&(own, started.elapsed()))?;
+        let all = trial.gather(&(own, started.elapsed()))?;
         let slowest = [0, 1, 2].map(|path| all.iter().filter_map(|(times, _)| times[path]).max());
         log::debug!("{CALLS} all-reduces of {bytes} bytes: {PATHS:?} took {slowest:?}");
         spent += all[0].1;
@@ -90,14 +90,14 @@ impl Crossovers {
     }
 }
 
-fn all_reduce(trial: &Trial<'_>, path: AllReducePath, buffer: &mut RawBuffer) -> Result<()> {
+fn all_reduce(trial: &Exchange<'_>, path: AllReducePath, buffer: &mut RawBuffer) -> Result<()> {
     let mut operation = AllReduce::in_place(buffer, ReduceOp::Sum);
     operation.path = Some(path);
     trial.run(operation)
 }
 
-fn time_paths(trial: &Trial<'_>, buffer: &mut RawBuffer, bytes: usize) -> Result<Times> {
-    let (state, stream, failed) = (trial.state(), trial.stream(), trial.failed());
+fn time_paths(trial: &Exchange<'_>, buffer: &mut RawBuffer, bytes: usize) -> Result<Times> {
+    let (state, stream, failed) = (&trial.target.state, trial.target.stream(), trial.failed());
     let peer = Features::get::<Peer>(state)
         .all_reduce
         .get()

@@ -8,7 +8,6 @@ use once_cell::sync::OnceCell;
 use super::history_file::save_healthy;
 use super::polling::TICK;
 use super::{awaited, registry, watchdog};
-use crate::os::deadline::Deadline;
 use crate::os::{exit, helper, signals};
 use crate::state::comm_state::CommState;
 use crate::state::settings::{Settings, Watchdog};
@@ -63,11 +62,9 @@ fn wake_futures(state: &Arc<CommState>) {
 }
 
 fn save_histories(signal: &'static str) {
-    let save = move || {
+    helper::attempt(SIGNAL_TIMEOUT, move || {
         let is_wanted = |state: &CommState| state.params.settings.history_on_signal;
         let save = || save_healthy(&format!("the process got {signal}"), is_wanted);
         exit::unless_exiting(save).unwrap_or_default().log();
-        Ok(())
-    };
-    drop(helper::run(Deadline::after(Some(SIGNAL_TIMEOUT)), save));
+    });
 }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use super::abort::abort_all;
 use super::registry::{self, REACTION_TIME};
 use super::{diagnosis, history_file};
-use crate::os::deadline::Deadline;
 use crate::os::{exit, helper};
 use crate::state::comm_state::CommState;
 use crate::state::health::Teardown;
@@ -71,20 +70,13 @@ fn act(state: &Arc<CommState>) {
         .map_or_else(String::new, |cause| format!("\n  earlier: {cause}"));
     let message = format!("nccl: {error}{earlier}\n  The program {place}, so {consequence}.\n");
     // The stuck thread may hold the lock of the logger, stderr may be a full pipe, and a disk may hang.
-    let on_helper = |work: Box<dyn FnOnce() + Send>| {
-        let job = move || {
-            work();
-            Ok(())
-        };
-        drop(helper::run(Deadline::after(Some(REACTION_TIME)), job));
-    };
     let (own, again) = (Arc::clone(state), Arc::clone(state));
-    on_helper(Box::new(move || report(&own, &message)));
+    helper::attempt(REACTION_TIME, move || report(&own, &message));
     match action {
         Watchdog::Exit => exit::immediately(EXIT_STATUS),
-        Watchdog::Abort => on_helper(Box::new(move || {
+        Watchdog::Abort => helper::attempt(REACTION_TIME, move || {
             _ = abort_all(&[&again], error, Duration::ZERO)
-        })),
+        }),
         Watchdog::Report | Watchdog::Off => {}
     }
 }

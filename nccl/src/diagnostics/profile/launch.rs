@@ -86,15 +86,10 @@ impl Events {
     }
 }
 
-/// A launch whose first event has been recorded.
-pub(super) struct Begun {
-    pub(super) events: Events,
-    pub(super) enqueued: Instant,
-}
-
 /// A launch with an event on either side.
 pub(super) struct Timed {
-    pub begun: Begun,
+    pub events: Events,
+    pub enqueued: Instant,
     pub calls: Calls,
     pub stream: StreamId,
     pub marker: u64,

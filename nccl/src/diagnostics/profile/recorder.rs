@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use super::format::{FORMAT, Header, VERSION};
-use super::launch::{Begun, Calls, Events, Timed};
+use super::launch::{Calls, Events, Timed};
 use super::writer::Writer;
 use crate::feature::Feature;
 use crate::feature::entry::{Launch, Marker};
@@ -24,7 +24,7 @@ struct Lists {
     /// They stay in the order in which they were made. Shuffled, they cost a launch 0.5 µs more.
     spare: VecDeque<Events>,
     /// The batches of the launch that is being made, each with its events unless it goes untimed.
-    begun: VecDeque<(Calls, Option<Begun>)>,
+    begun: VecDeque<(Calls, Instant, Option<Events>)>,
     pending: VecDeque<Timed>,
     barriers: u64,
     untimed: u32,
@@ -103,47 +103,37 @@ impl Feature for Profile {
         let mut calls = Calls::starting_with(first.signature, first.location);
         (launch.calls())
             .for_each(|(entry, _)| calls.add(entry.signature, entry.operands, batch.state().size));
-        let enqueued = Instant::now();
         let mut lists = lock(&self.lists);
-        let begun = lists
-            .spare
-            .pop_front()
-            .map(|events| Begun { events, enqueued });
-        let begin = begun.as_ref().map(|begun| begun.events.begin.clone());
-        lists.begun.push_back((calls, begun));
+        let events = lists.spare.pop_front();
+        let begin = events.as_ref().map(|events| events.begin.clone());
+        lists.begun.push_back((calls, Instant::now(), events));
         drop(lists);
         (begin.map_or(Ok(()), |begin| begin.get().record(batch.target.stream())))
             .map_err(|error| batch.failed(error))
     }
 
     fn mark(&self, marker: &mut Marker<'_, '_>) {
-        let Some((calls, begun)) = lock(&self.lists).begun.pop_front() else {
+        let Some((calls, enqueued, events)) = lock(&self.lists).begun.pop_front() else {
             return;
         };
-        if !marker.has_launched {
-            return (begun.into_iter())
-                .for_each(|begun| lock(&self.lists).spare.push_front(begun.events));
-        }
-        let Ok(number) = marker.place(begun.as_ref().map(|begun| &begun.events.end)) else {
-            return;
-        };
+        let lent = events.as_ref().map(|events| &events.end);
+        let placed = marker.has_launched.then(|| marker.place(lent));
         let lists = &mut *lock(&self.lists);
-        lists.barriers += calls.barriers;
-        let Some(begun) = begun else {
-            return lists.untimed = lists.untimed.saturating_add(1);
-        };
-        lists.pending.push_back(Timed {
-            barrier: if calls.barriers > 0 {
-                lists.barriers
-            } else {
-                0
-            },
-            untimed_before: std::mem::take(&mut lists.untimed),
-            stream: marker.batch.target.stream().id(),
-            marker: number,
-            begun,
-            calls,
-        });
+        lists.barriers += placed.map_or(0, |_| calls.barriers);
+        match (placed, events) {
+            (Some(Ok(number)), Some(events)) => lists.pending.push_back(Timed {
+                barrier: lists.barriers * u64::from(calls.barriers > 0),
+                untimed_before: std::mem::take(&mut lists.untimed),
+                stream: marker.batch.target.stream().id(),
+                marker: number,
+                events,
+                enqueued,
+                calls,
+            }),
+            (Some(_), _) => lists.untimed = lists.untimed.saturating_add(1),
+            (None, Some(events)) => lists.spare.push_front(events),
+            (None, None) => {}
+        }
     }
 
     unsafe fn release(&self, state: &CommState) {

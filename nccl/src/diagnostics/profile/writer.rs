@@ -78,15 +78,12 @@ impl Writer {
         let between = |start: &SharedEvent, end: &SharedEvent| {
             (end.get().nanoseconds_since(start.get())).map_err(io::Error::other)
         };
-        let (events, calls) = (launch.begun.events, launch.calls);
+        let (events, calls) = (launch.events, launch.calls);
         let offset = between(&self.last.0.begin, &events.begin)?;
         let duration = between(&events.begin, &events.end)?;
         let on_host = |time: Instant| (time - self.start).as_nanos() as i64;
         // The GPU's clock drifts from the host's, which bounds it on both sides.
-        let (enqueued, latest) = (
-            on_host(launch.begun.enqueued),
-            on_host(Instant::now()) - duration,
-        );
+        let (enqueued, latest) = (on_host(launch.enqueued), on_host(Instant::now()) - duration);
         let began = (self.last.1 + offset).min(latest).max(enqueued);
         let (free, _) = std::mem::replace(&mut self.last, (events, began));
 
