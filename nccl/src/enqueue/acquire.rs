@@ -1,10 +1,9 @@
 //! Getting the memory that NCCL is to be given.
 #![allow(unsafe_code)]
 
-use super::buffers::BufferGuard;
+use super::buffers::{BufferGuard, PerBuffer};
 use super::check::bind;
 use super::failure::Failure;
-use super::storage::{List, Storage};
 use crate::feature::Joined;
 use crate::feature::entry::Entry;
 use crate::feature::temporaries::{Buffers, Temporaries};
@@ -19,9 +18,9 @@ use crate::operations::call::Staging;
 #[inline(always)]
 pub(super) unsafe fn acquire<'e>(
     entries: &mut [Entry<'e, '_>],
-    guard: &mut BufferGuard<'_, 'e, impl Storage>,
+    guard: &mut BufferGuard<'_, 'e>,
     temporaries: &mut Temporaries<'e>,
-    spans: &mut impl List<Span>,
+    spans: &mut PerBuffer<Span>,
     joined: Joined,
 ) -> Result<(), Failure> {
     for entry in entries {

@@ -5,24 +5,27 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{DevicePtr, DevicePtrMut, SyncOnDrop};
+use smallvec::SmallVec;
 
 use super::check::bind;
 use super::failure::wait_for_streams;
-use super::storage::{List, Storage};
 use crate::feature::entry::StreamBatch;
 use crate::ffi::cuda::{DriverResult, EventRef, Span, StreamRef};
 use crate::os::mutex::lock;
 use crate::state::target::StreamTarget;
 use crate::supervise::locking;
-use crate::types::buffer::{Memory, Operand};
+use crate::types::buffer::{INLINE_BUFFERS, Memory, Operand};
 use crate::types::error::{Error, Result};
+
+/// A lone call must not allocate.
+pub(super) type PerBuffer<T> = SmallVec<[T; INLINE_BUFFERS]>;
 
 /// A launch's hold on its buffers. However the launch ends, what it queued comes before the buffers'
 /// later uses and their frees. Until the release, the watchdog knows that a thread is launching.
-pub(super) struct BufferGuard<'l, 'g, S: Storage> {
+pub(super) struct BufferGuard<'l, 'g> {
     /// Their handles are locked.
     pub batches: &'l [StreamBatch<'g>],
-    uses: S::PerBuffer<BufferUse<'g>>,
+    uses: PerBuffer<BufferUse<'g>>,
     is_released: bool,
 }
 
@@ -38,7 +41,7 @@ struct BufferUse<'g> {
     shares_event: bool,
 }
 
-impl<'l, 'g, S: Storage> BufferGuard<'l, 'g, S> {
+impl<'l, 'g> BufferGuard<'l, 'g> {
     #[inline(always)]
     pub(super) fn new(batches: &'l [StreamBatch<'g>], is_on_helper: bool) -> Self {
         let has_deadline = batches.iter().all(|batch| batch.target.has_deadline);
@@ -157,7 +160,7 @@ impl<'l, 'g, S: Storage> BufferGuard<'l, 'g, S> {
     }
 }
 
-impl<S: Storage> Drop for BufferGuard<'_, '_, S> {
+impl Drop for BufferGuard<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
         // Only a panic gets here unreleased, and then nobody else will wait.

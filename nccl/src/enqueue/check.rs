@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use nccl_sys::Version;
+use smallvec::SmallVec;
 
-use super::storage::List;
 use crate::feature::Joined;
 use crate::feature::entry::{Entry, StreamBatch};
 use crate::ffi::cuda::{self, DriverResult};
@@ -46,7 +46,7 @@ pub(crate) fn check_eager_target(target: &StreamTarget, operation: &'static str)
 #[inline(always)]
 pub(super) fn check<'e>(
     entries: &[Entry<'e, '_>],
-    batches: &mut impl List<StreamBatch<'e>>,
+    batches: &mut SmallVec<[StreamBatch<'e>; 1]>,
 ) -> Result<Joined> {
     let (mut previous, mut has_message_to_self, mut joined) = (None, false, Joined::NONE);
     for entry in entries {

@@ -3,6 +3,8 @@
 //! The stages are inlined, so that for a lone call the compiler removes their loops.
 #![allow(unsafe_code)]
 
+use smallvec::SmallVec;
+
 use super::acquire::acquire;
 use super::buffers::BufferGuard;
 use super::check::check;
@@ -10,54 +12,46 @@ use super::failure::Failure;
 use super::issue::Issue;
 use super::mark::MarkGuard;
 use super::order::{forget_refused, order};
-use super::storage::{Heap, Stack, Storage};
 use crate::feature::entry::{Entry, StreamBatch};
 use crate::feature::temporaries::Temporaries;
 use crate::feature::{Checked, Joined};
-use crate::types::buffer::INLINE_BUFFERS;
 use crate::types::error::Result;
 
 /// Launches `entries` as one group. `Ok` means that their kernels are in their streams.
 pub(crate) fn enqueue(entries: &mut [Entry<'_, '_>]) -> Result<()> {
-    match entries {
-        [] => Ok(()),
-        [lone] if lone.operands.len() <= INLINE_BUFFERS => launch::<Stack>(entries),
-        _ => launch::<Heap>(entries),
-    }
-}
-
-#[inline(always)]
-fn launch<S: Storage>(entries: &mut [Entry<'_, '_>]) -> Result<()> {
-    let mut batches = S::PerEntry::default();
+    let mut batches = SmallVec::new();
     let joined = check(entries, &mut batches)?;
-    if joined == Joined::NONE {
-        return stages::<S>(entries, &batches, Joined::NONE);
-    }
     let (batches, next) = (&*batches, 0);
-    let stages = &|entries: &mut [_]| stages::<S>(entries, batches, joined);
-    Checked {
-        entries,
-        batches,
-        joined,
-        next,
-        stages,
+    match (entries, batches) {
+        ([], _) => Ok(()),
+        (lone @ [_], [_]) if joined == Joined::NONE => stages(lone, batches, Joined::NONE),
+        (entries, _) => {
+            let stages = &|entries: &mut [_]| stages(entries, batches, joined);
+            Checked {
+                entries,
+                batches,
+                joined,
+                next,
+                stages,
+            }
+            .proceed()
+        }
     }
-    .proceed()
 }
 
 #[inline(always)]
-fn stages<'e, S: Storage>(
+fn stages<'e>(
     entries: &mut [Entry<'e, '_>],
     batches: &[StreamBatch<'e>],
     joined: Joined,
 ) -> Result<()> {
-    let (batches, mut locks) = (S::counted(batches), S::PerEntry::default());
+    let mut locks = SmallVec::new();
     order(entries, batches, &mut locks)?;
 
     // A panic drops these from last to first, which takes the last two stages all the same.
-    let mut buffers = BufferGuard::<S>::new(batches, entries[0].is_on_helper);
+    let mut buffers = BufferGuard::new(batches, entries[0].is_on_helper);
     let marks = MarkGuard::new(batches, joined);
-    let (mut temporaries, mut spans) = (Temporaries::default(), S::PerBuffer::default());
+    let (mut temporaries, mut spans) = (Temporaries::default(), SmallVec::new());
 
     // SAFETY: the entries are borrowed until the release, which follows the copies back.
     let mut issued =

@@ -8,4 +8,3 @@ mod issue;
 pub(crate) mod launch;
 mod mark;
 mod order;
-mod storage;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::storage::List;
+use smallvec::SmallVec;
+
 use crate::feature::entry::{Entry, StreamBatch};
 use crate::state::comm_state::HandleGuard;
 use crate::supervise::locking::lock_handle;
@@ -13,7 +14,7 @@ use crate::types::error::Result;
 pub(super) fn order<'e>(
     entries: &[Entry<'e, '_>],
     batches: &[StreamBatch<'e>],
-    locks: &mut impl List<HandleGuard<'e>>,
+    locks: &mut SmallVec<[HandleGuard<'e>; 1]>,
 ) -> Result<()> {
     for batch in batches {
         if !locks.last().is_some_and(|lock| lock.guards(batch.state())) {
