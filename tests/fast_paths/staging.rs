@@ -38,6 +38,10 @@ pub fn register(suite: &mut Suite) {
     .env("NCCL_CTA_POLICY", 2)
     .on("t2");
     (suite.case("staging::zero_copy", with_fixture(zero_copy))).on("p2,t2");
+    let name = "staging::a_refused_group_is_not_compared";
+    (suite.case(name, with_fixture(refused_group)))
+        .needs_nccl(nccl::Version::new(2, 19, 1))
+        .on("p2");
     (suite.case(
         "staging::a_rank_may_send_nothing",
         with_fixture(nothing_sent),
@@ -237,6 +241,27 @@ fn zero_copy(fixture: &Fixture) -> Result {
         assert_fails(refused, "needs registered or window memory");
     }
     fixture.assert_usable(&comm)
+}
+
+/// The peers would launch what they had compared, and this rank would not.
+fn refused_group(fixture: &Fixture) -> Result {
+    let comm = fixture.join(builder().check(true))?;
+    let registered = filled(fixture, &comm, PART, MemoryKind::Registered)?;
+    let (mut sum, plain) = (fixture.terms(4)?, fixture.terms(PART)?);
+    if fixture.rank() == 0 {
+        let side = comm.on(&comm.stream().fork()?).zero_copy();
+        let refused = nccl::group(|group| {
+            group.add(
+                &comm,
+                nccl::AllReduce::in_place(&mut sum, nccl::ReduceOp::Sum),
+            )?;
+            group.add(&side, nccl::SendTo::new(&plain, 1))
+        });
+        assert_fails(refused, "needs registered or window memory");
+    }
+    fixture.assert_usable(&comm)?;
+    drop(registered);
+    fixture.close(comm)
 }
 
 /// Rank 0's input is empty, and it must still receive as the others send.

@@ -175,6 +175,30 @@ pub fn an_idle_rank_can_end(member: &mut Member) -> Result {
     Ok(())
 }
 
+/// Rank 1 is in no wait, so only its progress thread can hear, however busy its profile's thread is.
+pub fn a_profiled_rank_hears_of_an_abort(member: &mut Member) -> Result {
+    let folder = tempfile::tempdir()?;
+    let comm = member.join_unconnected(Comm::builder().profile(folder.path()))?;
+    member.mixed_step(&comm)?;
+    let (start, has_heard) = (Instant::now(), || logs::has(&["ERROR", "rank 0 aborted"]));
+    assert!(!has_heard());
+    member.barrier();
+    if member.rank() == 0 {
+        member.launch(&comm)?;
+        pause(300);
+        comm.abort_handle().abort();
+    } else if member.rank() == 1 {
+        comm.without_deadline().recv(&mut member.output, 0)?;
+        while !has_heard() {
+            assert!(start.elapsed().as_secs() < 20, "it never heard");
+            pause(20);
+        }
+    }
+    member.barrier();
+    comm.abort_handle().abort();
+    Ok(())
+}
+
 /// Rank 1's first receive is blocked as it connects, so no error can tell it of the abort.
 pub fn an_idle_launch_ends_after_an_abort(member: &mut Member) -> Result {
     let comm = member.join()?;

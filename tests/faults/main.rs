@@ -65,6 +65,9 @@ fn main() -> std::process::ExitCode {
     ];
     Series::new("healthy", Threads, scenarios).register(&mut suite);
 
+    let scenarios = scenarios![healthy::a_profiled_rank_hears_of_an_abort];
+    Series::new("profiled", OneHost, scenarios).register(&mut suite);
+
     for placement in [Hosts, Threads] {
         let scenarios = scenarios![
             absence::a_rank_skips_a_call,

@@ -19,10 +19,10 @@ const JOINED: &str = "joined";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Gpu {
-    rank: usize,
+    pub rank: usize,
     /// Its PCI domain, bus and device.
-    address: [i32; 3],
-    numa_node: Option<String>,
+    pub address: [i32; 3],
+    pub numa_node: Option<String>,
 }
 
 impl Gpu {

@@ -70,24 +70,41 @@ impl Precautions {
             let own = Gpu::of(rank, context).map_err(|error| caller.origin.cuda(error))?;
             gpus = neighbours.exchange(&own, keep_waiting)?;
         }
-        let are_all_here = gpus.len() == size || size == 1;
-        if self.has_relaxed_ordering && !are_all_here {
-            return Err(refusal(caller, Fault::RelaxedOrdering));
-        }
-        let is_permuted = workarounds.has(Fault::NvlsOrder) && !neighbours::are_in_order(&gpus);
-        // The ranks of other hosts cannot know, and so would not make the same calls.
-        if is_permuted
-            && !are_all_here
-            && workarounds.has(Fault::NvlsOrderBetweenHosts)
-            && has_multi_node_nvlink()
-        {
-            return Err(refusal(caller, Fault::NvlsOrderBetweenHosts));
-        }
-        Ok(match is_permuted && are_all_here {
-            true => workarounds,
-            false => workarounds.without(Fault::NvlsOrder),
-        })
+        let has_relaxed_ordering = self.has_relaxed_ordering;
+        settle(
+            workarounds,
+            &gpus,
+            size,
+            has_relaxed_ordering,
+            has_multi_node_nvlink,
+        )
+        .map_err(|fault| refusal(caller, fault))
     }
+}
+
+/// `gpus` are this host's. The error is a fault that cannot be cured.
+fn settle(
+    workarounds: Workarounds,
+    gpus: &[Gpu],
+    size: usize,
+    has_relaxed_ordering: bool,
+    has_multi_node_nvlink: fn() -> bool,
+) -> Result<Workarounds, Fault> {
+    let is_permuted = workarounds.has(Fault::NvlsOrder) && !neighbours::are_in_order(gpus);
+    if gpus.len() == size || size == 1 {
+        if is_permuted {
+            return Ok(workarounds);
+        }
+    } else if has_relaxed_ordering {
+        return Err(Fault::RelaxedOrdering);
+    } else if is_permuted
+        && workarounds.has(Fault::NvlsOrderBetweenHosts)
+        && has_multi_node_nvlink()
+    {
+        // The ranks of other hosts cannot know, and so would not make the same calls.
+        return Err(Fault::NvlsOrderBetweenHosts);
+    }
+    Ok(workarounds.without(Fault::NvlsOrder))
 }
 
 /// NCCL can use it only with one of these.
@@ -99,4 +116,41 @@ fn refusal(caller: Caller, fault: Fault) -> Error {
     caller
         .origin
         .invalid(fault.explain(caller.library.version()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::workarounds::Setup;
+
+    #[test]
+    fn only_gpus_out_of_order_change_or_refuse_anything() {
+        let workarounds = Workarounds::resolve(&Setup {
+            version: nccl_sys::Version::new(2, 30, 7),
+            ranks: 4,
+            gpu: 9,
+            has_multicast: true,
+            variables: &Default::default(),
+            is_borrowed: false,
+            may_ask_for_copy_engines: false,
+        });
+        let avoids_nvls = |buses: &[i32], has_nvlink: fn() -> bool| {
+            let gpu = |(rank, &bus)| Gpu {
+                rank,
+                address: [0, bus, 0],
+                numa_node: None,
+            };
+            let gpus = Vec::from_iter(buses.iter().enumerate().map(gpu));
+            settle(workarounds, &gpus, 4, false, has_nvlink).map(|left| left.has(Fault::NvlsOrder))
+        };
+        assert_eq!(avoids_nvls(&[1, 2, 3, 4], || true), Ok(false));
+        assert_eq!(avoids_nvls(&[1, 3, 2, 4], || true), Ok(true));
+        // Two of the ranks are on another host.
+        assert_eq!(avoids_nvls(&[1, 2], || true), Ok(false));
+        assert_eq!(avoids_nvls(&[2, 1], || false), Ok(false));
+        assert_eq!(
+            avoids_nvls(&[2, 1], || true),
+            Err(Fault::NvlsOrderBetweenHosts)
+        );
+    }
 }

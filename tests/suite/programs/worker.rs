@@ -148,7 +148,7 @@ pub fn script(rank: &mut Rank) -> Result {
     let mut warm_up = None;
     if team.shares_context() && !rank.is_emulated() {
         team.between_barriers(|| fill_pool(&team))?;
-        // These ranks hang now and then if their first use of the arenas is in a group.
+        // NCCL hangs such ranks now and then if their first launch is a mixed group.
         let alone = |first: &Program| first.steps().copied().map(Launch::direct).collect();
         warm_up = programs.first().map(alone).map(Program::new);
     }
