@@ -501,7 +501,7 @@ fn a_fused_sum_takes_any_offset(fixture: &Fixture) -> Result {
     lens.push(40_000);
     let len = 1 + lens.iter().sum::<usize>();
     let value = |times: usize| move |index: usize| f16::from_f32((index % 7 * times) as f32);
-    let mut all = window(fixture, &Vec::from_iter((0..len).map(value(1))))?;
+    let all = window(fixture, &Vec::from_iter((0..len).map(value(1))))?;
     let view = all.as_view();
     let (address, _) = view.device_ptr(&fixture.stream);
     let mut next = address + 2;
