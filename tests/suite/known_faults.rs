@@ -2,14 +2,15 @@
 
 use std::fmt::Debug;
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use half::f16;
 use nccl::ReduceOp::Sum;
 use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use nccl::cudarc::driver::{CudaContext, DevicePtr, result};
 use nccl::{
-    AllReduce, Comm, CommBuffer, DataType, Element, Graph, MemoryKind, PreMulSum, RawBuffer,
-    UniqueId, Version,
+    AllReduce, Comm, CommBuffer, CtaPolicy, DataType, Element, Graph, MemoryKind, PreMulSum,
+    RawBuffer, UniqueId, Version,
 };
 use nccl_harness::fixture::{
     Fixture, Team, UNTOUCHED, assert_fails, assert_same, builder, download, terms_of,
@@ -47,6 +48,7 @@ pub fn register(suite: &mut Suite) {
     add(suite, "p2", &["2.28.3"], Always, windows_take_groups);
     add(suite, "p2", &["2.30.4", "2.28.9", "2.29.2"], Always, a_window_sum_follows_the_one_before);
     add(suite, "p2", &["2.30.4"], Always, a_recorded_window_sum_follows_too);
+    add(suite, "t2", &[LATEST, "2.29.2"], Always, a_replay_waits_after_the_first_direct_copies);
     add(suite, "p3,t4", &[LATEST, "2.21.5", "2.30.7"], Never(&[NVSWITCH]), a_split_may_reorder_gpus);
     add(suite, "p3,t4", &[LATEST, "2.27.7"], Never(&[NVSWITCH]), an_init_may_reorder_gpus);
     add(suite, "p2", &["2.30.7"], Never(&[HOSTS]), a_put_from_an_inner_window_is_refused);
@@ -416,6 +418,34 @@ fn a_recorded_window_sum_follows_too(fixture: &Fixture) -> Result {
     })?;
     graph.replay()?;
     assert_window(fixture, graph.buffers(), &halves(fixture.size().pow(2), 8))
+}
+
+fn a_replay_waits_after_the_first_direct_copies(fixture: &Fixture) -> Result {
+    let comm = fixture.join(builder().cta_policy(CtaPolicy::Zero))?;
+    let mut ranks = fixture.together(&comm, || comm.alloc::<u64>(2, MemoryKind::Window))?;
+    fixture.together(&comm, || comm.all_gather_in_place(&mut ranks))?;
+    let mut graph = Graph::new(&comm, ranks);
+    fixture.between_barriers(|| {
+        Ok(graph.record(|recorder, mut ranks| recorder.all_gather_in_place(&mut ranks))?)
+    })?;
+    // Twice, since the late rank's flag is left over for the next replay too.
+    for round in 0..2 {
+        // The late rank's input would overwrite what an early peer had put there.
+        if fixture.is_last() {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        let own = [10 * round + comm.rank() as u64; 2];
+        fixture.stream.memcpy_htod(&own, &mut graph.views_mut())?;
+        graph.replay()?;
+        let gathered = download(&comm, &graph.buffers().as_view())?;
+        assert_eq!(gathered, [10 * round, 10 * round + 1]);
+        fixture.barrier();
+    }
+    fixture.between_barriers(|| {
+        drop(graph);
+        Ok(())
+    })?;
+    fixture.close(comm)
 }
 
 /// The world's ranks, with 1 and 2 swapped. That parts two GPUs which share a PCI switch.

@@ -75,6 +75,11 @@ pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> Driver
         _ => Copies::Both,
     };
 
+    if call.is_capturing && may_start_early(entry, regions, call.spans()) {
+        return (0..call.spans().len())
+            .try_for_each(|index| call.replace(index, copies(index), None));
+    }
+
     if workarounds.has(Fault::MisalignedLl128) || workarounds.has(Fault::MisalignedWindows) {
         let (len, per_call) = summed_or_gathered(entry);
         let packed = entry.enqueue.packed();
@@ -123,6 +128,24 @@ pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> Driver
         }
     }
     Ok(())
+}
+
+/// Whether copy engines may run the call. All ranks find the same, as their outputs are alike.
+fn may_start_early(entry: &Entry<'_, '_>, regions: &Regions, call: &[Span]) -> bool {
+    let (state, kind) = (&entry.target.state, entry.signature.kind);
+    let is_chosen = |output: &Span| match kind {
+        Kind::AllGather if output.bytes / state.size > 8 << 20 => {
+            state.workarounds.has(Fault::LargeGathersStartEarly)
+        }
+        Kind::AllGather | Kind::AllToAll | Kind::Gather | Kind::Scatter => {
+            state.workarounds.has(Fault::CopyEnginesStartEarly)
+        }
+        _ => false,
+    };
+    !entry.plan.is_compound
+        && (call.last()).is_some_and(|output| {
+            output.bytes > 0 && is_chosen(output) && regions.is_window(output.address)
+        })
 }
 
 /// How many of one NCCL call's buffers to stage, from its source on. What all ranks must decide alike

@@ -99,6 +99,17 @@ table! {
     "Copy engines run a scatter out of place.",
     "It runs as sends and receives.";
 
+    CopyEnginesStartEarly, (29, 2)..;
+    if |setup| setup.ranks > 1
+        && (setup.may_ask_for_copy_engines || setup.may_use_copy_engines() && setup.sets_any(&["NCCL_SYM_CE_THRESHOLD"]));
+    "A replay on copy engines that follows their first direct call writes to peers that are not ready.",
+    "In a capture, an all-gather, all-to-all, gather or scatter into a window is staged, and so runs as a kernel.";
+
+    LargeGathersStartEarly, (29, 2)..;
+    if |setup| setup.ranks > 1 && setup.may_use_copy_engines();
+    "The same on Blackwell, where an all-gather of more than 8 MiB from each rank uses them unasked.",
+    "The same, for that all-gather.";
+
     CopyEnginesOnDefaultStream, (28, 3)..(29, 7);
     if |setup| setup.may_use_copy_engines();
     "Copy engines fail on the default stream.",

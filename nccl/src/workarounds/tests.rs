@@ -59,6 +59,7 @@ fn cures(fault: &emulated::Fault) -> Option<&'static [Fault]> {
         WINDOW_OFFSETS => &[WindowOffsets],
         COPY_ENGINE_WINDOW => &[WindowKernels, CopyEngineWindow],
         COPY_ENGINE_ADDRESSES => &[CopyEngineParts],
+        COPY_ENGINE_STALE_FLAG => &[WindowKernels, CopyEnginesStartEarly],
         COPY_ENGINE_NULL_STREAM => &[CopyEnginesOnDefaultStream],
         PUT_OFFSET => &[WindowInsideAllocation],
         FIRST_SIGNAL_WAITS => &[FirstSignalWaits],

@@ -87,6 +87,8 @@ faults! {
     COPY_ENGINE_WINDOW: (28, 3)..;
     /// The copy engines work out a peer's address from this rank's own arguments.
     COPY_ENGINE_ADDRESSES: (28, 3)..;
+    /// The first direct call on copy engines leaves in its flags the value that replays wait for.
+    COPY_ENGINE_STALE_FLAG: (28, 3)..;
     /// The copy engines get a batch of copies, which the null stream does not take.
     COPY_ENGINE_NULL_STREAM: (28, 3)..(29, 7);
     /// A put to another host counts a window's offsets from the start of its allocation.

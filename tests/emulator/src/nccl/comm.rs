@@ -65,6 +65,10 @@ pub struct State {
     pub registrations: BTreeMap<Handle, Registration>,
     /// The offsets to which windows are bound.
     pub multicast: Vec<(Handle, Range<u64>)>,
+    /// How many launches have been made on the copy engines, captured or not.
+    pub copy_launches: u64,
+    /// The number of the last direct one that ran, from 1.
+    pub copy_flag: u64,
 }
 
 /// The calling thread's claim on a communicator.

@@ -152,6 +152,23 @@ pub fn uses_copy_engines(comm: &Comm, operation: &Operation) -> bool {
         && operation.output().is_some_and(is_in_window)
 }
 
+pub fn number_copy_launch(comm: &Comm) -> u64 {
+    let mut state = comm.state();
+    state.copy_launches += 1;
+    state.copy_launches
+}
+
+/// A rank says that it is ready with its launch's number, and in a replay with 1.
+pub fn check_copy_flag(comm: &Comm, number: u64, is_captured: bool) {
+    let before = std::mem::replace(
+        &mut comm.state().copy_flag,
+        if is_captured { 0 } else { number },
+    );
+    if faults::COPY_ENGINE_STALE_FLAG.is_present() && is_captured && before == 1 {
+        violation!("a replay on the copy engines did not wait for its peers to be ready");
+    }
+}
+
 /// For a launch on the copy engines.
 pub fn check_copy_stream(stream: &Stream) -> Result {
     if faults::COPY_ENGINE_NULL_STREAM.is_present() && stream.kind == Kind::Null {

@@ -157,9 +157,9 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
         own_window: is_copies
             .then(|| hardware::bind_own_window(&comm))
             .flatten(),
+        copy_launch: is_copies.then(|| hardware::number_copy_launch(&comm)),
         comm,
         operations,
-        is_copies,
     });
     first.launch(Arc::new(move |order| {
         let (kernel, mut state) = (kernel.clone(), kernel.comm.state());
@@ -185,8 +185,8 @@ struct Kernel {
     /// One for each operation.
     placements: Vec<Placement>,
     circumstances: Circumstances,
-    /// It stands for the copy engines' work, which no abort ends.
-    is_copies: bool,
+    /// Its number, if it stands for the copy engines' work, which no abort ends.
+    copy_launch: Option<u64>,
     /// The offset of the window that NCCL made for this launch.
     own_window: Option<u64>,
 }
@@ -197,6 +197,9 @@ impl Kernel {
         comm.wait_until(|state| state.kernels_finished == ticket);
         if comm.state().suspended {
             violation!("a kernel ran on a suspended communicator");
+        }
+        if let Some(number) = self.copy_launch {
+            hardware::check_copy_flag(comm, number, self.circumstances.is_captured);
         }
         // The buffers must be live from the kernel's start to its end.
         let check_buffers = || {
@@ -209,7 +212,7 @@ impl Kernel {
         // Over multi-node NVLink, a cancelled kernel still writes to its peers.
         let is_skipped = comm.inbox.is_interrupted() && !hardware::has_multi_node_nvlink();
         if is_skipped || self.communicate().is_err() {
-            if self.is_copies {
+            if self.copy_launch.is_some() {
                 comm.wait_until(|_| false);
             }
             self.operations
