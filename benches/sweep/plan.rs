@@ -1,10 +1,12 @@
 //! What to measure on this machine. Every rank comes to the same plan.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::case::Variant;
 use crate::collective::Collective;
 use crate::machine::Machine;
+use crate::number::Operator;
 use crate::options::Options;
 use crate::sizes::{self, Sizes};
 use crate::{Result, refuse};
@@ -46,25 +48,38 @@ impl Plan {
             notes.push(note.into());
         }
 
-        let (collectives, numbers) = (options.collectives(), &options.numbers);
-        let lacks_fp8 = !machine.reduces_fp8()
-            && collectives.iter().any(|collective| collective.reduces())
-            && numbers.values.iter().any(|number| number.is_fp8());
-        if lacks_fp8 {
-            let why = "reducing fp8 needs NCCL 2.24.3 and compute capability 9.0";
-            if !numbers.is_all {
+        let is_named = !options.numbers.is_all && !options.operators.is_all;
+        let (mut tables, mut reasons) = (Vec::new(), BTreeSet::new());
+        for collective in options.collectives() {
+            let mut variants = variants(collective, options, machine);
+            variants.retain(|variant| {
+                let why = why_not(variant, machine);
+                reasons.extend(why);
+                why.is_none()
+            });
+            if let Some(why) = reasons.first().filter(|_| is_named || variants.is_empty()) {
                 return refuse(format!("{why}. Choose another -d"));
             }
-            notes.push(format!("Leaving out some types: {why}"));
+            tables.push((collective, variants));
         }
-        let table = |collective| (collective, variants(collective, options, machine));
+        notes.extend((reasons.iter()).map(|why| format!("Leaving out some types: {why}")));
         Ok(Self {
             sizes,
             capacity: sizes.last.max(1) * options.agg_iters,
-            tables: collectives.into_iter().map(table).collect(),
+            tables,
             time_limit: (!options.names_last_size()).then_some(TIME_LIMIT),
             notes,
         })
+    }
+}
+
+fn why_not(variant: &Variant, machine: &Machine) -> Option<&'static str> {
+    match variant.operator.filter(|_| variant.number.is_fp8())? {
+        _ if !machine.reduces_fp8() => {
+            Some("reducing fp8 needs NCCL 2.24.3 and compute capability 9.0")
+        }
+        Operator::MulSum if machine.ranks() == 1 => Some("mulsum of fp8 needs two ranks"),
+        _ => None,
     }
 }
 
@@ -81,9 +96,6 @@ fn variants(collective: Collective, options: &Options, machine: &Machine) -> Vec
     };
     let mut variants = Vec::new();
     for &number in &options.numbers.values {
-        if number.is_fp8() && collective.reduces() && !machine.reduces_fp8() {
-            continue;
-        }
         for &operator in &operators {
             variants.extend(roots.iter().map(|&root| Variant {
                 collective,

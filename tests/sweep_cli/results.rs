@@ -30,13 +30,13 @@ pub fn register(suite: &mut Suite) {
 
 fn every_type_and_operator() -> Result {
     let printed = Sweep::new("-d all -o all -b 20k -e 20k -n 1 -w 0")?.succeeds()?;
-    let without_fp8_reductions = ALL_VARIANTS - 2 * 3 * 6;
-    let is_old = printed.out.contains("reducing fp8 needs");
-    printed.has_right_rows(if is_old {
-        without_fp8_reductions
-    } else {
-        ALL_VARIANTS
-    });
+    // Of two fp8 types in three reductions.
+    let operators_left_out = match &printed.out {
+        out if out.contains("reducing fp8 needs") => 6,
+        out if out.contains("# 1 rank") => 1,
+        _ => 0,
+    };
+    printed.has_right_rows(ALL_VARIANTS - 2 * 3 * operators_left_out);
     Ok(())
 }
 
@@ -57,6 +57,7 @@ fn one_wrong_bit_fails() -> Result {
 fn odd_rank_counts_and_narrow_types() -> Result {
     for (ranks, flags, rows) in [
         (1, "-o all", 3 * 6 + 6),
+        (1, "all_reduce -t 1 -o all -d f8e5m2,int8", 5 + 6),
         (3, "-r all", 4 * 3 + 5),
         (3, "all_reduce -o all -d all", 12 * 6),
         (11, "all_reduce -o all -d f8e5m2,f8e4m3,int8", 3 * 6),
