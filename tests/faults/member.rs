@@ -35,8 +35,8 @@ pub fn cancels_slowly() -> bool {
     gpu_count() > 0 && nccl::version().is_ok_and(|loaded| loaded < Version::new(2, 26, 0))
 }
 
-/// How soon such a kernel must have ended, while other worlds share the GPU.
-const SLOW_CANCEL_BOUND: Duration = Duration::from_secs(60);
+/// How soon such a kernel must have ended. It takes up to 12 s on an H200 that other worlds share.
+const SLOW_CANCEL_BOUND: Duration = Duration::from_secs(30);
 
 pub fn pause(milliseconds: u64) {
     thread::sleep(Duration::from_millis(milliseconds));
