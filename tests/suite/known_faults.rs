@@ -49,6 +49,7 @@ pub fn register(suite: &mut Suite) {
     add(suite, "p2", &["2.30.4", "2.28.9", "2.29.2"], Always, a_window_sum_follows_the_one_before);
     add(suite, "p2", &["2.30.4"], Always, a_recorded_window_sum_follows_too);
     add(suite, "t2", &[LATEST, "2.29.2"], Always, a_replay_waits_after_the_first_direct_copies);
+    add(suite, "t2", &["2.30.7"], Never(&[("NCCL_EMULATOR_BLACKWELL", "1")]), so_does_a_large_all_gather_on_blackwell);
     add(suite, "p3,t4", &[LATEST, "2.21.5", "2.30.7"], Never(&[NVSWITCH]), a_split_may_reorder_gpus);
     add(suite, "p3,t4", &[LATEST, "2.27.7"], Never(&[NVSWITCH]), an_init_may_reorder_gpus);
     add(suite, "p2", &["2.30.7"], Never(&[HOSTS]), a_put_from_an_inner_window_is_refused);
@@ -421,8 +422,16 @@ fn a_recorded_window_sum_follows_too(fixture: &Fixture) -> Result {
 }
 
 fn a_replay_waits_after_the_first_direct_copies(fixture: &Fixture) -> Result {
-    let comm = fixture.join(builder().cta_policy(CtaPolicy::Zero))?;
-    let mut ranks = fixture.together(&comm, || comm.alloc::<u64>(2, MemoryKind::Window))?;
+    replay_after_one_all_gather(fixture, CtaPolicy::Zero, 8)
+}
+
+fn so_does_a_large_all_gather_on_blackwell(fixture: &Fixture) -> Result {
+    replay_after_one_all_gather(fixture, CtaPolicy::Default, (8 << 20) + 4)
+}
+
+fn replay_after_one_all_gather(fixture: &Fixture, policy: CtaPolicy, part: usize) -> Result {
+    let comm = fixture.join(builder().cta_policy(policy))?;
+    let mut ranks = fixture.together(&comm, || comm.alloc::<u8>(2 * part, MemoryKind::Window))?;
     fixture.together(&comm, || comm.all_gather_in_place(&mut ranks))?;
     let mut graph = Graph::new(&comm, ranks);
     fixture.between_barriers(|| {
@@ -434,11 +443,12 @@ fn a_replay_waits_after_the_first_direct_copies(fixture: &Fixture) -> Result {
         if fixture.is_last() {
             std::thread::sleep(Duration::from_millis(100));
         }
-        let own = [10 * round + comm.rank() as u64; 2];
+        let own = vec![10 * round + comm.rank() as u8; 2 * part];
         fixture.stream.memcpy_htod(&own, &mut graph.views_mut())?;
         graph.replay()?;
         let gathered = download(&comm, &graph.buffers().as_view())?;
-        assert_eq!(gathered, [10 * round, 10 * round + 1]);
+        let expected = [0, 1].map(|rank| vec![10 * round + rank; part]);
+        assert_same(&gathered, &expected.concat());
         fixture.barrier();
     }
     fixture.between_barriers(|| {

@@ -102,6 +102,7 @@
 //! | `NCCL_EMULATOR_QUEUE` | How many unfinished launches a stream holds (default 1021). |
 //! | `NCCL_EMULATOR_ABORT_MS` | How long an abort goes on after it has cancelled the kernels (default 0; about 500 on a GPU). |
 //! | `NCCL_EMULATOR_EXIT_WAITS` | With `1` the exit handler waits for the first device's work, as CUDA's can. |
+//! | `NCCL_EMULATOR_BLACKWELL` | With `1` the devices are Blackwell's, and not Hopper's. |
 //! | `NCCL_EMULATOR_NO_POOLS` | With `1` the devices have no memory pools. |
 //! | `NCCL_EMULATOR_DRIVER_WAITS` | With `1`, loading a module waits for the device's work. Where a process has several ranks, `cuMemAlloc` or `cuMemHostAlloc` between a thread's init and its first launch is a violation. |
 //! | `NCCL_EMULATOR_PEER_STORES` | With `lost` or `garbled`, a kernel's stores to another rank's window are that. With `unsupported`, NCCL gives no address for them. |

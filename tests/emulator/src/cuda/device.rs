@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use super::{INITIALIZED, Result, Status, answer, call, heap};
 use crate::boundary::Ptr;
 use crate::devices;
+use crate::nccl::hardware::{has_nvls, is_blackwell};
 use crate::settings::SETTINGS;
 
 pub fn checked(device: i32) -> Result<i32> {
@@ -74,15 +75,16 @@ pub extern "C" fn cuDeviceCanAccessPeer(out: Ptr<i32>, device: i32, peer: i32) -
 pub extern "C" fn cuDeviceGetAttribute(out: Ptr<i32>, attribute: u32, device: i32) -> Status {
     answer(out, || {
         checked(device)?;
+        let major = if is_blackwell() { 10 } else { 9 };
         Ok(match attribute {
             1 => 1024,     // threads in a block
             10 => 32,      // warp size
             16 => 4,       // multiprocessors
             33 => device,  // PCI bus
             41 | 102 => 1, // unified addressing, virtual memory
-            75 => 9,       // major compute capability
+            75 => major,   // major compute capability
             115 => SETTINGS.has_pools.into(),
-            132 => crate::nccl::hardware::has_nvls().into(), // multicast
+            132 => has_nvls().into(), // multicast
             _ => 0,
         })
     })

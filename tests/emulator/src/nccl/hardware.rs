@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Result;
 use super::comm::Comm;
-use super::operation::Operation;
+use super::operation::{Collective, Operation};
 use super::registration::look_up;
 use super::rendezvous::Member;
 use super::status::{Status, refuse};
@@ -23,6 +23,10 @@ const OWN_WINDOW: Handle = 0;
 /// Whether the GPUs are on NVSwitch, and have multicast.
 pub fn has_nvls() -> bool {
     is_on("NCCL_NVLS_ENABLE")
+}
+
+pub fn is_blackwell() -> bool {
+    is_on("NCCL_EMULATOR_BLACKWELL")
 }
 
 /// Whether all hosts are one NVLink domain.
@@ -145,9 +149,12 @@ pub fn uses_copy_engines(comm: &Comm, operation: &Operation) -> bool {
         matches!(output.what, "ncclAllGather" | "ncclAlltoAll")
             && look_up(comm, output.address).in_window.is_some()
     };
+    let is_large_all_gather = matches!(operation, Operation::Collective(Collective { arguments, .. })
+        if arguments.function == "ncclAllGather" && arguments.count > 8 << 20);
+    let is_unasked = is_large_all_gather && SETTINGS.version >= 22902 && is_blackwell();
     SETTINGS.version >= 22803
         && comm.size() > 1
-        && comm.config.prefers_copy_engines
+        && (comm.config.prefers_copy_engines || is_unasked)
         && comm.is_one_host()
         && operation.output().is_some_and(is_in_window)
 }
