@@ -73,6 +73,7 @@
 //! | `not aligned to 4 bytes` | 2.27.3 to 2.29.7 | such a source, or part of one, in a window kernel |
 //! | `wrong ranges` | 2.28.3 | window kernels in a group, or with parts that are no multiple of 8 bytes |
 //! | `does not wait for the kernel` | 2.28.3 to 2.30.4 | a window kernel reads what the stream's kernel just before it wrote |
+//! | `did not wait for its peers` | from 2.28.3 | a replay on the copy engines, if the call before it there was their first, and direct |
 //! | `starts inside its allocation` | 2.29.2 to 2.30.7 | a put to another host, from or into such a window |
 //!
 //! # Peer addresses
