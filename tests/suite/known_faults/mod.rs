@@ -1,23 +1,25 @@
 //! The crate gives right values, or refuses, wherever NCCL by itself would give wrong ones.
 
+mod framework;
+
 use std::fmt::Debug;
 use std::ptr::null_mut;
 use std::time::Duration;
 
 use half::f16;
 use nccl::ReduceOp::Sum;
-use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use nccl::cudarc::driver::{CudaContext, DevicePtr, result};
+use nccl::cudarc::driver::{CudaContext, DevicePtr};
 use nccl::{
     AllReduce, Comm, CommBuffer, CtaPolicy, DataType, Element, Graph, MemoryKind, PreMulSum,
     RawBuffer, UniqueId, Version,
 };
 use nccl_harness::fixture::{
-    Fixture, Team, UNTOUCHED, assert_fails, assert_same, builder, download, terms_of,
+    Fixture, Team, assert_fails, assert_same, builder, download, terms_of,
 };
 use nccl_harness::{Options, Rank, Result, Suite, why};
 
 use crate::cases::{name_of, named_case};
+use framework::{Allocator, Tensor, replay};
 
 /// 8 MiB of `i32`s.
 const LARGE: usize = 2 << 20;
@@ -109,100 +111,6 @@ fn emulate<'o>(case: &'o mut Options, version: &str, settings: Settings) -> &'o 
         case.env("NCCL_EMULATOR_VERSION", version);
     }
     (settings.iter()).fold(case, |case, (name, value)| case.env(name, value))
-}
-
-#[derive(Clone, Copy)]
-enum Allocator {
-    /// `ncclMemAlloc`, and so `cuMemCreate`.
-    Mapped,
-    /// `cuMemAlloc`.
-    Legacy,
-    /// `cuMemAllocAsync`.
-    Pool,
-}
-
-/// A framework's own `i32`s, which the crate has never heard of. They last as long as the world.
-#[derive(Clone, Copy)]
-struct Tensor {
-    address: u64,
-    len: usize,
-}
-
-impl Tensor {
-    fn new(fixture: &Fixture, allocator: Allocator, values: &[i32]) -> Result<Self> {
-        let (stream, bytes, len) = (&fixture.stream, size_of_val(values), values.len());
-        stream.context().bind_to_thread()?;
-        // SAFETY: the allocation has room for the values, and the copy is awaited.
-        fixture.between_barriers(|| unsafe {
-            let address = match allocator {
-                Allocator::Legacy => result::malloc_sync(bytes)?,
-                Allocator::Pool => result::malloc_async(stream.cu_stream(), bytes)?,
-                Allocator::Mapped => {
-                    let (api, mut address) = (nccl::sys::load()?.api(), null_mut());
-                    let allocate = api.ncclMemAlloc.ok_or("no ncclMemAlloc")?;
-                    assert_eq!(allocate(&mut address, bytes).0, 0);
-                    address as u64
-                }
-            };
-            result::memcpy_htod_async(address, values, stream.cu_stream())?;
-            stream.synchronize()?;
-            Ok(Self { address, len })
-        })
-    }
-
-    fn terms(fixture: &Fixture, allocator: Allocator, len: usize) -> Result<Self> {
-        Self::new(fixture, allocator, &terms_of(fixture.rank(), len))
-    }
-
-    fn untouched(fixture: &Fixture, allocator: Allocator, len: usize) -> Result<Self> {
-        Self::new(fixture, allocator, &vec![UNTOUCHED; len])
-    }
-
-    fn part(self, start: usize, len: usize) -> Self {
-        assert!(start + len <= self.len);
-        let address = self.address + 4 * start as u64;
-        Self { address, len }
-    }
-
-    fn raw(self) -> RawBuffer {
-        // SAFETY: the memory is never freed, and only the fixture's stream uses it.
-        unsafe { RawBuffer::new(self.address, self.len, DataType::I32) }
-    }
-
-    #[track_caller]
-    fn assert_holds(self, fixture: &Fixture, expected: &[i32]) -> Result {
-        let mut values = vec![0; self.len];
-        fixture.between_barriers(|| {
-            // SAFETY: `values` is as long as the tensor, and the copy is awaited.
-            unsafe {
-                result::memcpy_dtoh_async(&mut values, self.address, fixture.stream.cu_stream())
-            }?;
-            Ok(fixture.stream.synchronize()?)
-        })?;
-        assert_same(&values, expected);
-        Ok(())
-    }
-}
-
-/// Captures `calls` as a framework would, and replays them once.
-fn replay(fixture: &Fixture, calls: impl FnOnce(&Comm) -> nccl::Result<()>) -> Result {
-    let stream = &fixture.stream;
-    // SAFETY: the graph is dropped first, and all ranks replay it once on this stream.
-    let comm = unsafe { fixture.comm.allow_capture() };
-    let graph = fixture.between_barriers(|| {
-        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let outcome = calls(&comm);
-        let graph = stream.end_capture(CUgraphInstantiate_flags(0));
-        outcome?;
-        let graph = graph?.ok_or("nothing was captured")?;
-        graph.upload()?;
-        stream.synchronize()?;
-        Ok(graph)
-    })?;
-    fixture.together(&comm, || Ok(graph.launch()?))?;
-    drop(graph);
-    fixture.barrier();
-    Ok(())
 }
 
 /// What this rank has after an all-to-all of each rank's `len` terms.
