@@ -48,6 +48,7 @@ cfg_if::cfg_if! {
         );
     } else {
         mod comm;
+        mod control;
         mod create;
         mod diagnostics;
         mod enqueue;

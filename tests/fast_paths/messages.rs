@@ -71,11 +71,12 @@ fn short_receive(fixture: &Fixture) -> Result {
         0 => comm.send(&buffer, 1)?,
         _ => comm.recv(&mut buffer, 0)?,
     }
-    let expected = format!(
-        "rank 1 expected 8192 bytes in recv(2048 x i32, from 0) at {}",
-        file!()
+    let expected = format!("rank 1: recv(2048 x i32, from 0) at {}", file!());
+    assert_receiver_reports(
+        fixture,
+        &comm,
+        &["rank 0: send(4096 x i32, to 1)", &expected],
     );
-    assert_receiver_reports(fixture, &comm, &["rank 0 sent 16384 bytes", &expected]);
     Ok(())
 }
 
@@ -97,7 +98,7 @@ fn replayed(fixture: &Fixture) -> Result {
     };
     fixture.together(&comm, || exchange(8))?;
     exchange(7)?;
-    assert_receiver_reports(fixture, &comm, &["sent 28 bytes", "expected 32 bytes"]);
+    assert_receiver_reports(fixture, &comm, &["send(7 x i32", "recv(8 x i32"]);
     Ok(())
 }
 
@@ -112,7 +113,11 @@ fn one_sided_zero_copy(fixture: &Fixture) -> Result {
         // This NCCL has no registered memory, so the two ends do the same.
         return fixture.together(&comm, || Ok(()));
     }
-    assert_receiver_reports(fixture, &comm, &["sent 16400 bytes with zero copies"]);
+    assert_receiver_reports(
+        fixture,
+        &comm,
+        &["to 1) in registered memory, with zero copies"],
+    );
     Ok(())
 }
 
@@ -129,7 +134,11 @@ fn many(fixture: &Fixture) -> Result {
         _ => (dst.tensors_mut().into_iter())
             .try_for_each(|view| g.add(&comm, nccl::RecvFrom::new(view, 0))),
     })?;
-    assert_receiver_reports(fixture, &comm, &["sent 4 bytes", "expected 8 bytes"]);
+    assert_receiver_reports(
+        fixture,
+        &comm,
+        &["send(1 x i32", "recv(2 x i32", "message 2100"],
+    );
     Ok(())
 }
 

@@ -191,9 +191,9 @@ fn is_ordered(fixture: &Fixture, options: CommBuilder) -> Result {
         std::thread::sleep(Duration::from_millis(100));
     }
     graphs.iter_mut().try_for_each(Graph::replay)?;
-    let replayed = side.completion()?;
+    let replayed = fixture.side.record_event(None)?;
     comm.all_reduce_in_place(&mut eager, Sum)?;
-    assert!(replayed.is_complete()?, "a call overtook a replay");
+    assert!(replayed.is_complete(), "a call overtook a replay");
     fixture.together(&comm, || Ok(()))?;
     for graph in &graphs {
         assert_eq!(download(&comm, graph.buffers())?, [2; 4]);

@@ -12,7 +12,9 @@ use nccl::cudarc::driver::CudaSlice;
 use nccl::{Comm, Error, Watchdog};
 use nccl_harness::Result;
 
-use crate::member::{LONG_DEADLINE, Member, await_slow_aborts, cancels_slowly, cause, pause};
+use crate::member::{
+    LONG_DEADLINE, Member, await_slow_aborts, cancels_slowly, cause, is_a_timeout, pause,
+};
 use crate::series::note;
 
 /// Rank 0's two threads each make a packed call. One blocks while it connects to the absent peers,
@@ -166,7 +168,7 @@ fn wait_behind_a_full_queue(member: &mut Member, watchdog: Watchdog) -> Result {
         }
     }
     let error = member.fails(|_| comm.synchronize());
-    assert!(matches!(cause(&error), Error::Timeout { .. }), "{error}");
+    assert!(is_a_timeout(&error), "{error}");
     member.measured(format!("had launched {}", 1 + count()));
     if watchdog == Watchdog::Exit {
         member.world.note(note::STUCK);

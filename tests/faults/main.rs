@@ -224,7 +224,7 @@ fn main() -> std::process::ExitCode {
         completion::an_await_times_out,
         leaving::a_rank_that_leaves_is_named,
         leaving::a_rank_that_is_done_may_leave,
-        watchdog::abort_releases_a_plain_wait_on_one_host,
+        watchdog::abort_releases_a_plain_wait,
         recovery::regroup_without_rank_0,
         dropping::with_a_peer_gone,
     ];

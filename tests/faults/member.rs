@@ -274,6 +274,14 @@ pub fn cause(error: &Error) -> &Error {
     }
 }
 
+/// This rank's own, or that of one whose deadline passed first.
+pub fn is_a_timeout(error: &Error) -> bool {
+    match cause(error) {
+        Error::Aborted { reason, .. } => reason.contains("timed out after"),
+        other => matches!(other, Error::Timeout { .. }),
+    }
+}
+
 fn kind(error: &Error) -> &'static str {
     match cause(error) {
         Error::Timeout { .. } => "Err(Timeout)",

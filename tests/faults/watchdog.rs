@@ -9,7 +9,7 @@ use nccl::{Comm, Error, Watchdog};
 use nccl_harness::{Mode, Result};
 
 use crate::logs;
-use crate::member::{LONG_DEADLINE, Member, cause, pause};
+use crate::member::{LONG_DEADLINE, Member, cause, is_a_timeout, pause};
 use crate::series::note;
 
 /// Longer than the deadline and the watchdog's grace together.
@@ -89,19 +89,8 @@ pub fn no_deadline_means_no_exit(member: &mut Member) -> Result {
     })
 }
 
-pub fn abort_releases_a_plain_wait(member: &mut Member) -> Result {
-    release_a_plain_wait(member, |error| matches!(error, Error::Timeout { .. }))
-}
-
-/// There, rank 1's abort can come first.
-pub fn abort_releases_a_plain_wait_on_one_host(member: &mut Member) -> Result {
-    release_a_plain_wait(member, |error| {
-        matches!(error, Error::Timeout { .. } | Error::Aborted { by: 1, .. })
-    })
-}
-
 /// Rank 1 has no watchdog at all, and its wait must keep the deadline alone.
-fn release_a_plain_wait(member: &mut Member, is_expected: fn(&Error) -> bool) -> Result {
+pub fn abort_releases_a_plain_wait(member: &mut Member) -> Result {
     let choice = [Watchdog::Abort, Watchdog::Off][member.rank().min(1)];
     let comm = member.join_with(Comm::builder().watchdog(choice))?;
     if member.rank() == 0 {
@@ -110,7 +99,7 @@ fn release_a_plain_wait(member: &mut Member, is_expected: fn(&Error) -> bool) ->
         member.stream.synchronize()?;
         let error = comm.status().expect_err("the call cannot have finished");
         member.cancelled_in_time("released", start);
-        assert!(is_expected(cause(&error)), "{error}");
+        assert!(is_a_timeout(&error), "{error}");
         member.will_print("its buffers hold garbage");
     } else if member.rank() == 1 {
         member.fails(|member| member.step(&comm));

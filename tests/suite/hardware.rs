@@ -24,7 +24,7 @@ pub fn register(suite: &mut Suite) {
     }
     add(suite, "t2,t4", threads_reach_each_others_pools).env("NCCL_EMULATOR_VERSION", "2.15.1");
     add(suite, "t2", init_has_a_large_stack).env("NCCL_MNNVL_ENABLE", 1);
-    add(suite, "p2", a_barrier_shows_an_abort_on_another_host)
+    add(suite, "p2", a_wait_hears_of_an_abort_on_another_host)
         .env("NCCL_MNNVL_ENABLE", 1)
         .env("NCCL_HOSTID", "host-{rank}");
     add(suite, "t2", windows_keep_one_offset).env("NCCL_NVLS_ENABLE", 1);
@@ -95,8 +95,8 @@ fn use_a_child(fixture: &Fixture) -> Result {
     fixture.assert_usable(&child.ok_or("no child")?)
 }
 
-/// The limit that docs/failures.md states, and its advice.
-fn a_barrier_shows_an_abort_on_another_host(fixture: &Fixture) -> Result {
+/// Rank 0's cancelled kernel writes its garbage straight into the other host's GPU.
+fn a_wait_hears_of_an_abort_on_another_host(fixture: &Fixture) -> Result {
     let comm = fixture.join(builder())?;
     let mut terms = fixture.terms(33)?;
     let held = (comm.rank() == 0).then(|| hold(comm.stream().cu_stream()));
@@ -108,10 +108,9 @@ fn a_barrier_shows_an_abort_on_another_host(fixture: &Fixture) -> Result {
             drop(held);
         });
     } else {
-        comm.synchronize()?;
+        comm.stream().synchronize()?;
         assert_ne!(download(&comm, &terms)?, fixture.sums(33));
-        comm.set_timeout(SHORT);
-        assert_fails(comm.barrier(), "timed out");
+        assert_fails(comm.synchronize(), "rank 0 aborted the communicator");
     }
     Ok(())
 }

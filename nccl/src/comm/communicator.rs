@@ -10,6 +10,7 @@ use std::time::Duration;
 use cudarc::driver::CudaStream;
 
 use super::builder::CommBuilder;
+use crate::control::Label;
 use crate::enqueue::launch::enqueue;
 use crate::feature::entry::Entry;
 use crate::host::exchange::Exchange;
@@ -80,6 +81,7 @@ impl Drop for Owner {
         if std::thread::panicking() {
             return abort_because(state, "it was dropped during a panic");
         }
+        state.channel.note_dropped();
         match close(state, Some(DROP_TIMEOUT)) {
             Ok(()) | Err(Error::Dead { .. }) => {}
             Err(error) => log::warn!("{error}"),
@@ -109,6 +111,7 @@ impl Comm {
                 may_capture: false,
                 is_zero_copy: false,
                 has_deadline: true,
+                label: None,
                 recording: None,
             },
             owner: Arc::new(Owner {
@@ -173,7 +176,7 @@ impl Comm {
     /// rank can see its peer's, so other handles copy registered and window memory through a plain
     /// temporary buffer, above 16 KiB. This one does not, in sends, receives, gathers and scatters.
     ///
-    /// **Both ends must use such a handle**, which checking mode verifies for sends and receives. A
+    /// **Both ends must use such a handle**, which a wait verifies for sends and receives. A
     /// peer of another binding that registers its memory needs one at this end.
     ///
     /// Its calls refuse a plain buffer above that size, if the communicator has registered memory.
@@ -189,7 +192,7 @@ impl Comm {
     /// does for its next request.
     ///
     /// While such a call is the oldest unfinished one, no wait times out and the watchdog does not
-    /// act. Waits still notice an abort, a rank on this host that has left, and a closed connection.
+    /// act. Waits still notice an abort, and a rank that has left or died.
     /// Dropping the communicator gives the call five more seconds, and then aborts it.
     ///
     /// ```no_run
@@ -203,6 +206,37 @@ impl Comm {
             has_deadline: false,
             ..self.target.clone()
         })
+    }
+
+    /// A handle whose calls say what they are for. The ranks must agree on that too, so equal calls
+    /// in another order give [`Error::Mismatch`] and not each other's data.
+    ///
+    /// A call with a label differs from one without. Messages carry it as collectives do, and a
+    /// recorded call keeps the one that it was recorded with.
+    ///
+    /// ```no_run
+    /// # use nccl::*; fn example(comm: &Comm, x: &mut CommBuffer<f32>, layer: usize) -> Result<()> {
+    /// comm.labelled("embedding").all_reduce_in_place(x, ReduceOp::Sum)?;
+    /// comm.labelled(format_args!("layers.{layer}.mlp")).all_reduce_in_place(x, ReduceOp::Sum)?;
+    /// # Ok(()) }
+    /// ```
+    #[must_use = "this changes nothing: make the calls on the handle that it returns"]
+    pub fn labelled(&self, label: impl fmt::Display) -> Self {
+        self.with_target(StreamTarget {
+            label: Some(Label::new(&label.to_string())),
+            ..self.target.clone()
+        })
+    }
+
+    /// Whether this communicator's waits ask all of its ranks, so that `Ok` means right data whatever
+    /// they do.
+    ///
+    /// It is false if a rank uses another binding, after [`from_raw`](Self::from_raw), and between hosts
+    /// if this crate did not make the id. A wait then assumes that the ranks which it cannot ask make
+    /// matching calls and never abort.
+    pub fn confirms_waits(&self) -> bool {
+        let state = &self.target.state;
+        state.process.is_current() && state.channel.has_all_ranks()
     }
 
     /// `builder`, for a communicator that is made from this one.
@@ -263,7 +297,8 @@ impl Comm {
     ///
     /// # Errors
     /// [`Error::Timeout`] when the work has stood still for the whole deadline, [`Error::Nccl`]
-    /// when the network failed, [`Error::Aborted`] when a rank on this host gave up. The
+    /// when the network failed, [`Error::Aborted`] when a rank gave up or died, [`Error::Mismatch`]
+    /// when the ranks' calls differ, [`Error::Spoiled`] when another communicator failed. The
     /// communicator has then been aborted, and later calls give [`Error::Dead`].
     pub fn synchronize(&self) -> Result<()> {
         wait::synchronize(&self.target, "synchronize")

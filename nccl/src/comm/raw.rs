@@ -54,6 +54,8 @@ impl Comm {
         let handle = state.handle(&guard, INTO_RAW)?.raw();
         state.take_handle(&mut guard, INTO_RAW);
         Features::cancel(&state);
+        state.channel.leave(None, false);
+        state.channel.close();
         // NCCL goes on pointing to the name, and to any memory that is still registered.
         std::mem::forget(Arc::clone(&state));
         Ok(handle)

@@ -27,7 +27,7 @@ pub(super) fn load(
     context: &Arc<CudaContext>,
     workarounds: Workarounds,
 ) -> DriverResult<()> {
-    if settings.check || settings.sums.low_latency {
+    if settings.sums.low_latency {
         words::reserve(context)?;
     }
     Memory::new(context, workarounds)?;
@@ -41,7 +41,7 @@ pub(super) fn attach(state: &mut CommState, graphs: Graphs, peer: Arc<Peer>) -> 
     // Graphs and memory refuse what they must before checking mode tells the peers of a call.
     let mut all: Vec<Arc<dyn Feature>> = vec![Arc::new(graphs), Arc::new(memory)];
     if settings.check {
-        all.push(Arc::new(Checking::default()));
+        all.push(Arc::new(Checking));
     }
     all.extend([Arc::new(Fusion::default()) as _, peer as _]);
     // Last, so that it times none of the others' waits.

@@ -85,7 +85,7 @@ impl CommBuilder {
         if handle.is_null() {
             return Err(origin.invalid("`handle` is null"));
         }
-        let (pending, _) = PendingComm::new(origin, self, stream, None)?;
+        let pending = PendingComm::new(origin, self, stream, None)?;
         // SAFETY: the caller vouches for the handle.
         unsafe { pending.adopt_foreign(handle, is_borrowed) }
     }

@@ -7,6 +7,7 @@ use cudarc::driver::CudaStream;
 use super::pending::{Derive, Join};
 use super::start::{ChildParams, LocalRank, derive, join, none_made};
 use crate::comm::{Comm, CommBuilder};
+use crate::control::open_registrar;
 use crate::ffi::nccl::Caller;
 use crate::operations::signature::{Kind, Signature};
 use crate::supervise::management::manage;
@@ -59,7 +60,8 @@ impl Comm {
         let own = (self.rank() == 0)
             .then(|| {
                 manage(&self.target.state, GROW, |state, guard| {
-                    state.handle(guard, GROW)?.id_for_growth()
+                    let id = state.handle(guard, GROW)?.id_for_growth()?;
+                    open_registrar(id, state.library.version())
                 })
             })
             .transpose()?;
@@ -72,8 +74,8 @@ impl Comm {
 
         let child = ChildParams {
             operation: GROW,
-            how: Derive::Grow { size, id: own },
             identity: Some(id.digest()),
+            how: Derive::Grow { size, id },
             shares_resources: false,
         };
         derive(self, self.settings(), child)?.ok_or_else(|| none_made(caller.origin))

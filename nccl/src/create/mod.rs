@@ -3,6 +3,7 @@
 mod features;
 mod from_raw;
 mod grow;
+mod id;
 mod init;
 mod mesh;
 mod neighbours;

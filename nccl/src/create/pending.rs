@@ -8,21 +8,21 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use nccl_sys::{NCCL_SHRINK_ABORT, NCCL_SHRINK_DEFAULT, ncclComm_t, ncclConfig_t};
 
-use super::features;
 use super::precautions::Precautions;
+use super::{features, neighbours};
 use crate::comm::config::RawConfig;
 use crate::comm::{Comm, CommBuilder};
+use crate::control::{Channel, Joining, Own};
 use crate::diagnostics::disk;
 use crate::feature::Features;
 use crate::ffi::comm::{CommRef, OwnedComm};
 use crate::ffi::nccl::{Caller, Status, call, int};
 use crate::ffi::{cuda, device};
 use crate::graph::Graphs;
-use crate::os::exit::{self, TemporaryName};
+use crate::os::exit;
 use crate::peer::Peer;
 use crate::state::comm_state::{CommParams, CommState, HandleGuard};
 use crate::state::host_scratch::Reservation;
-use crate::state::peer_aborts::PeerAbortFile;
 use crate::state::resources::SharedResources;
 use crate::supervise::management::await_worker;
 use crate::supervise::{progress_thread, registry, supervisor};
@@ -43,20 +43,38 @@ pub(super) enum Join {
     Growing(UniqueId),
 }
 
+impl Join {
+    pub(super) fn ids(&self) -> &[UniqueId] {
+        match self {
+            Self::New(ids) => ids,
+            Self::Growing(id) => std::slice::from_ref(id),
+        }
+    }
+}
+
+fn keep_waiting(origin: Origin, give_up: impl Fn() -> bool) -> Result<()> {
+    match give_up() {
+        true => Err(origin.invalid("nobody waits for it any more")),
+        false => Ok(()),
+    }
+}
+
 /// How a communicator comes from its parent.
 pub(super) enum Derive {
     Split {
         color: c_int,
         key: c_int,
+        /// Among the parent's splits.
+        number: usize,
     },
     Shrink {
-        /// Distinct ranks of the parent.
-        excluded: Vec<c_int>,
+        /// Distinct ranks of the parent, in order.
+        excluded: Vec<usize>,
         cancels: bool,
     },
     Grow {
         size: usize,
-        id: Option<UniqueId>,
+        id: UniqueId,
     },
 }
 
@@ -75,13 +93,12 @@ pub(super) struct PendingComm {
 }
 
 impl PendingComm {
-    /// Keep the file's name until the communicator is ready or has failed.
     pub(super) fn new(
         origin: Origin,
         builder: &CommBuilder,
         stream: Arc<CudaStream>,
         identity: Option<Digest>,
-    ) -> Result<(Self, Option<TemporaryName>)> {
+    ) -> Result<Self> {
         let (caller, settings) = (Caller::new(origin)?, builder.choices.resolve()?);
         if !stream.context().is_primary() {
             return Err(origin.invalid(
@@ -90,7 +107,6 @@ impl PendingComm {
             ));
         }
         let config = builder.config.to_raw(caller, settings.nonblocking)?;
-        let (peer_aborts, file_name) = identity.and_then(PeerAbortFile::open).unzip();
         let variables = Variables::read();
         let params = CommParams {
             can_write_history: disk::check_folder(&settings),
@@ -99,12 +115,12 @@ impl PendingComm {
             settings,
             identity,
             differences: Differences::default(),
-            resources: SharedResources::new(peer_aborts),
+            resources: SharedResources::new(),
             name: config.name.clone(),
             is_borrowed: false,
             variables,
         };
-        let pending = Self {
+        Ok(Self {
             caller,
             params,
             stream,
@@ -114,8 +130,7 @@ impl PendingComm {
             scratch: Reservation::default(),
             graphs: Graphs::default(),
             precautions: Precautions::default(),
-        };
-        Ok((pending, file_name))
+        })
     }
 
     pub(super) fn share_resources_of(&mut self, parent: &CommState) {
@@ -156,6 +171,39 @@ impl PendingComm {
         Ok(())
     }
 
+    fn own(&self) -> Result<Own> {
+        let context = self.stream.context();
+        Ok(Own {
+            device: context.ordinal(),
+            gpu: neighbours::gpu_of(context).map_err(|error| self.caller.origin.cuda(error))?,
+            world_rank: self.params.settings.world_rank,
+        })
+    }
+
+    /// Begins to join the channel of a child of `parent`, where this is `rank`.
+    fn join_beside(
+        &self,
+        parent: &Channel,
+        how: &Derive,
+        rank: usize,
+        give_up: impl Fn() -> bool,
+    ) -> Result<Joining> {
+        let (own, identity) = (self.own()?, self.params.identity.map(Digest::value));
+        let Caller { origin, library } = self.caller;
+        match how {
+            &Derive::Split { color, number, .. } => {
+                Joining::split(parent, own, identity, (number, color.try_into().ok()))
+            }
+            Derive::Shrink { excluded, .. } => Joining::shrink(parent, own, identity, excluded),
+            Derive::Grow { size, id } => {
+                let ids = (std::slice::from_ref(id), library.version());
+                Joining::by_id(origin, own, ids, (rank, *size), || {
+                    keep_waiting(origin, &give_up)
+                })
+            }
+        }
+    }
+
     /// Joins as `rank`, which is below `size`. It can block, so it belongs on a helper thread.
     pub(super) fn join(
         mut self,
@@ -165,6 +213,9 @@ impl PendingComm {
     ) -> Result<Option<Comm>> {
         let (caller, api) = (self.caller, self.caller.library.api());
         self.prepare(size, true)?;
+        let ids = (how.ids(), caller.library.version());
+        let keep_waiting = || keep_waiting(caller.origin, &give_up);
+        let joining = Joining::by_id(caller.origin, self.own()?, ids, (rank, size), keep_waiting)?;
         let (rank, size) = (int(rank), int(size));
         // SAFETY: the slot and the config are `make`'s, and NCCL copies as many ids as there are.
         let start = |slot, config| unsafe {
@@ -190,13 +241,13 @@ impl PendingComm {
             }
         };
         // SAFETY: each of those calls fills its slot before it returns.
-        unsafe { self.make(start, give_up) }
+        unsafe { self.make(joining, start, &give_up) }
     }
 
     /// As [`join`](Self::join), for a child of `parent`.
     pub(super) fn derive(
         mut self,
-        mut how: Derive,
+        how: Derive,
         parent: &CommState,
         guard: &mut HandleGuard<'_>,
     ) -> Result<Option<Comm>> {
@@ -210,21 +261,25 @@ impl PendingComm {
             Derive::Split { .. } => self.prepare(parent.size, true),
             Derive::Grow { size, .. } => self.prepare(size, true),
         }?;
+        let give_up = || parent.require_alive(operation).is_err();
+        let joining = self.join_beside(&parent.channel, &how, parent.rank, give_up)?;
         let start = |slot, config| {
             let comm = parent.handle(guard, operation)?.raw();
             // SAFETY: the parent is locked, and the slot and the config are `make`'s. The list is
             // ours for NCCL to sort, and it copies the id.
             unsafe {
-                match &mut how {
-                    Derive::Split { color, key } => {
+                match &how {
+                    Derive::Split { color, key, .. } => {
                         call!(caller, ?ncclCommSplit(comm, *color, *key, slot, config))
                     }
                     Derive::Shrink { excluded, cancels } => {
                         let mut flags = NCCL_SHRINK_DEFAULT;
                         if *cancels {
+                            parent.channel.before_cancel();
                             Features::cancel(parent);
                             flags = NCCL_SHRINK_ABORT;
                         }
+                        let mut excluded = Vec::from_iter(excluded.iter().copied().map(int));
                         let (count, list) = (int(excluded.len()), excluded.as_mut_ptr());
                         call!(
                             caller,
@@ -232,7 +287,7 @@ impl PendingComm {
                         )
                     }
                     Derive::Grow { size, id } => {
-                        let id = id.as_ref().map(UniqueId::to_raw);
+                        let id = (parent.rank == 0).then(|| id.to_raw());
                         let id = id.as_ref().map_or(ptr::null(), ptr::from_ref);
                         call!(caller, ?ncclCommGrow(comm, int(*size), id, -1, slot, config))
                     }
@@ -241,7 +296,7 @@ impl PendingComm {
             await_worker(parent, guard, operation).map(|()| Status::Done)
         };
         // SAFETY: `start` outlasts the parent's worker, which fills the slot.
-        unsafe { self.make(start, || parent.require_alive(operation).is_err()) }
+        unsafe { self.make(joining, start, give_up) }
     }
 
     /// Makes the communicator with `start`, then waits for NCCL's worker unless told to `give_up`.
@@ -252,6 +307,7 @@ impl PendingComm {
     /// writes its result late, `start` returns only once it has, or never will.
     unsafe fn make(
         mut self,
+        joining: Joining,
         start: impl FnOnce(*mut ncclComm_t, *mut ncclConfig_t) -> Result<Status>,
         give_up: impl Fn() -> bool,
     ) -> Result<Option<Comm>> {
@@ -268,13 +324,10 @@ impl PendingComm {
         // SAFETY: the handle is new, so only this thread knows it.
         let handle = unsafe { OwnedComm::new(self.caller, raw) };
         self.params.has_worker |= matches!(started, Ok(Status::InProgress));
-        let keep_waiting = || match give_up() {
-            true => Err(origin.invalid("nobody waits for it any more")),
-            false => Ok(()),
-        };
+        let keep_waiting = || keep_waiting(origin, &give_up);
         let ready = started.and_then(|_| handle.get().await_worker(keep_waiting));
         // SAFETY: the handle is ready and ours alone, and `handle` is not used after success.
-        let comm = ready.and_then(|()| unsafe { self.adopt(handle.get(), keep_waiting) });
+        let comm = ready.and_then(|()| unsafe { self.adopt(handle.get(), joining, keep_waiting) });
         // The abort also ends any worker that uses the slot.
         comm.map(Some).inspect_err(|_| handle.abort())
     }
@@ -295,8 +348,9 @@ impl PendingComm {
         // SAFETY: the caller vouches for the handle.
         let handle = unsafe { CommRef::new(self.caller, handle) };
         self.prepare(handle.describe()?[1], true)?;
+        let joining = Joining::alone(self.own()?)?;
         // SAFETY: as above.
-        unsafe { self.adopt(handle, || Ok(())) }
+        unsafe { self.adopt(handle, joining, || Ok(())) }
     }
 
     /// Takes over a ready handle, or borrows it. After an error the caller still has it.
@@ -306,6 +360,7 @@ impl PendingComm {
     unsafe fn adopt(
         mut self,
         handle: CommRef<'_>,
+        joining: Joining,
         keep_waiting: impl Fn() -> Result<()>,
     ) -> Result<Comm> {
         let context = Arc::clone(self.stream.context());
@@ -320,9 +375,9 @@ impl PendingComm {
             });
         }
         let (place, workarounds) = ((rank, size), self.workarounds(size)?);
+        let channel = joining.finish(place, self.params.title(), keep_waiting)?;
         let workarounds =
-            self.precautions
-                .after(self.caller, &context, place, workarounds, keep_waiting)?;
+            (self.precautions).after(self.caller, &channel.gpus_of_host(), size, workarounds)?;
         let params = &self.params;
         if self.is_foreign
             || self
@@ -337,7 +392,7 @@ impl PendingComm {
         // SAFETY: the caller vouches for the handle, and NCCL has just described it.
         let state = unsafe {
             CommState::new(
-                self.params,
+                (self.params, channel),
                 context,
                 handle,
                 place,

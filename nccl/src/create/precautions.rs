@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::neighbours::{self, Gpu, Neighbours};
+use super::neighbours;
+use crate::control::Gpu;
 use crate::ffi::nccl::{Caller, may_have_read_infiniband_variables};
 use crate::ffi::pool::share_pools;
 use crate::os::environment::set_defaults;
@@ -17,7 +18,6 @@ const RELAXED_ORDERING: &str = "NCCL_IB_PCI_RELAXED_ORDERING";
 /// Those that were begun before NCCL's init, and end after it.
 #[derive(Default)]
 pub(super) struct Precautions {
-    neighbours: Option<Neighbours>,
     /// NCCL reorders writes to the network, or may.
     has_relaxed_ordering: bool,
 }
@@ -46,34 +46,23 @@ impl Precautions {
             has_relaxed_ordering =
                 std::env::var_os(RELAXED_ORDERING).is_none_or(|value| value != "0");
         }
-        // With NCCL 2.18.1 all ranks join, since it may be too late on only some.
-        let asks = workarounds.has(Fault::NvlsOrder)
-            || Fault::RelaxedOrdering.is_in(caller.library.version());
-        let neighbours = params.identity.filter(|_| asks).map(Neighbours::join);
         Ok(Self {
-            neighbours: neighbours.and_then(|joined| joined.ok()),
             has_relaxed_ordering,
         })
     }
 
-    /// Returns the `workarounds` that this rank, of so many, turns out to need.
+    /// Returns the `workarounds` that a rank of so many turns out to need. `gpus` are this host's.
     pub(super) fn after(
-        &mut self,
+        &self,
         caller: Caller,
-        context: &CudaContext,
-        (rank, size): (usize, usize),
+        gpus: &[(usize, Gpu)],
+        size: usize,
         workarounds: Workarounds,
-        keep_waiting: impl Fn() -> Result<()>,
     ) -> Result<Workarounds> {
-        let mut gpus = Vec::new();
-        if let Some(neighbours) = self.neighbours.take() {
-            let own = Gpu::of(rank, context).map_err(|error| caller.origin.cuda(error))?;
-            gpus = neighbours.exchange(&own, keep_waiting)?;
-        }
         let has_relaxed_ordering = self.has_relaxed_ordering;
         settle(
             workarounds,
-            &gpus,
+            gpus,
             size,
             has_relaxed_ordering,
             has_multi_node_nvlink,
@@ -85,7 +74,7 @@ impl Precautions {
 /// `gpus` are this host's. The error is a fault that cannot be cured.
 fn settle(
     workarounds: Workarounds,
-    gpus: &[Gpu],
+    gpus: &[(usize, Gpu)],
     size: usize,
     has_relaxed_ordering: bool,
     has_multi_node_nvlink: fn() -> bool,
@@ -135,10 +124,14 @@ mod tests {
             may_ask_for_copy_engines: false,
         });
         let avoids_nvls = |buses: &[i32], has_nvlink: fn() -> bool| {
-            let gpu = |(rank, &bus)| Gpu {
-                rank,
-                address: [0, bus, 0],
-                numa_node: None,
+            let gpu = |(rank, &bus)| {
+                (
+                    rank,
+                    Gpu {
+                        address: [0, bus, 0],
+                        numa_node: None,
+                    },
+                )
             };
             let gpus = Vec::from_iter(buses.iter().enumerate().map(gpu));
             settle(workarounds, &gpus, 4, false, has_nvlink).map(|left| left.has(Fault::NvlsOrder))

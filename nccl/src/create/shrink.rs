@@ -3,7 +3,6 @@
 use super::pending::Derive;
 use super::start::{ChildParams, derive, none_made};
 use crate::comm::Comm;
-use crate::ffi::nccl::int;
 use crate::supervise::management::{mark_revoked, revoke};
 use crate::supervise::wait::Wait;
 use crate::types::digest::Digest;
@@ -17,8 +16,8 @@ impl Comm {
     /// (NCCL 2.28.7). Unlike an aborted communicator, it can still be [shrunk](Self::shrink) or
     /// [split](Self::split).
     ///
-    /// Waits give [`Error::Revoked`], here and on this host's other ranks.
-    /// It returns once those have revoked too, or are dead, so each rank needs a thread of its own.
+    /// Waits give [`Error::Revoked`], here and on the other ranks.
+    /// It returns once this host's have revoked too, or are dead, so each rank needs a thread of its own.
     /// Calling it again does nothing.
     ///
     /// # Errors
@@ -89,10 +88,7 @@ impl Comm {
         let child = ChildParams {
             operation: SHRINK,
             identity: self.identity_without(&excluded),
-            how: Derive::Shrink {
-                excluded: excluded.into_iter().map(int).collect(),
-                cancels,
-            },
+            how: Derive::Shrink { excluded, cancels },
             shares_resources: !cancels && config.may_share("shrink_share", &state.params.variables),
         };
         let child = derive(self, self.settings(), child)?;

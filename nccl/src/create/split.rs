@@ -89,6 +89,7 @@ impl CommBuilder {
             how: Derive::Split {
                 color: raw_color,
                 key,
+                number,
             },
             identity: (state.params.identity.zip(color))
                 .map(|(identity, color)| identity.number(number).number(color)),

@@ -43,8 +43,7 @@ pub(super) fn derive(
     let (state, stream) = (&parent.target.state, Arc::clone(parent.stream()));
     state.same_device(child.operation, "stream", stream.context())?;
     let origin = state.origin(child.operation);
-    let (mut pending, _file_name) =
-        PendingComm::new(origin, &parent.for_child(builder), stream, child.identity)?;
+    let mut pending = PendingComm::new(origin, &parent.for_child(builder), stream, child.identity)?;
     if child.shares_resources {
         pending.share_resources_of(state);
     }
@@ -76,20 +75,16 @@ pub(super) fn join(
     let mut origin = Origin::new(operation);
     origin.rank = ranks.first().map(|local| local.rank);
     check_size(origin, size)?;
-    let ids = match how {
-        Join::New(ids) => ids,
-        Join::Growing(id) => std::slice::from_ref(id),
-    };
+    let ids = how.ids();
     let digests = Arc::<[_]>::from_iter(ids.iter().map(UniqueId::digest));
     let (id, identity) = (&ids[0], digests[0]);
-    let (mut all, mut file_names) = (Vec::new(), Vec::new());
+    let mut all = Vec::new();
     for LocalRank { stream, rank } in ranks {
         Origin::new(operation).rank_below("rank", rank, size)?;
-        let (mut pending, file_name) =
+        let mut pending =
             PendingComm::new(Origin::on(operation, rank), builder, stream, Some(identity))?;
         pending.params.differences = id.differences.clone();
         all.push((pending, rank));
-        file_names.push(file_name);
     }
     let Some((first, _)) = all.first() else {
         return Err(origin.invalid("it needs at least one stream"));

@@ -15,7 +15,7 @@ static JOINED: Mutex<BTreeMap<(u128, usize), usize>> = Mutex::new(BTreeMap::new(
 static FORMED: Mutex<BTreeSet<u128>> = Mutex::new(BTreeSet::new());
 
 /// With this variable every id is the same, and serves one communicator at a time.
-fn ids_repeat() -> bool {
+pub(super) fn ids_repeat() -> bool {
     std::env::var_os("NCCL_COMM_ID").is_some()
 }
 

@@ -2,19 +2,15 @@
 
 use std::sync::Arc;
 
-use super::messages::Messages;
-use crate::feature::entry::{Entry, Launch};
-use crate::feature::temporaries::Buffers;
+use crate::control::{Call, LaneId};
+use crate::enqueue::announce::calls_of;
+use crate::feature::entry::{CountsAs, Entry};
 use crate::feature::{Checked, Feature};
-use crate::ffi::cuda::DriverResult;
 use crate::host::agree::{CallText, NONE_LAUNCHED, agree, log};
 use crate::host::exchange::Exchange;
-use crate::memory::Memory;
-use crate::operations::signature::{Kind, Peers};
-use crate::types::error::{Origin, Result};
+use crate::types::error::Result;
 
-#[derive(Default)]
-pub(crate) struct Checking(Messages);
+pub(crate) struct Checking;
 
 impl Feature for Checking {
     /// The first communicator that checks compares for all of them.
@@ -22,20 +18,6 @@ impl Feature for Checking {
         // Held until after the launch, or another thread's comparison could come first on one rank.
         let _exchanges = compare(launch.entries, launch.batches[0].is_capturing)?;
         launch.proceed()
-    }
-
-    fn stage(&self, call: &mut Buffers<'_, '_, '_>) -> DriverResult<()> {
-        Messages::add_headers(call)
-    }
-
-    fn after(&self, launch: &Launch<'_, '_, '_>) -> Result<()> {
-        self.0
-            .expect_headers(launch)
-            .map_err(|error| launch.batch.failed(error))
-    }
-
-    fn verify(&self, origin: Origin) -> Result<()> {
-        self.0.verify(origin)
     }
 }
 
@@ -74,37 +56,32 @@ fn compare<'e>(entries: &mut [Entry<'e, '_>], is_capturing: bool) -> Result<Vec<
             if calls[index].is_empty() {
                 exchanges[index].sequence = sequence;
             }
-            let mut call = CallText::new(entry.signature, entry.location);
-            call.signature += &describe_memory(entry);
-            call.transfers = entry.enqueue.transfers().into();
-            calls[index].push(call);
+            calls[index].push(text_of(entry));
         }
         entry.sequence = Some(sequence);
     }
     agree(&mut exchanges, &calls, NONE_LAUNCHED).map(|()| exchanges)
 }
 
-fn describe_memory(entry: &Entry<'_, '_>) -> String {
-    let (regions, operands) = (&Memory::of(&entry.target.state).regions, &*entry.operands);
-    // Only the root has both buffers. All have the output of a broadcast or scatter, and the input
-    // of the others.
-    let common = match (entry.signature.peers, entry.signature.kind) {
-        _ if regions.is_empty() || operands.is_empty() => &[],
-        (_, Kind::Replay) => &[],
-        (_, Kind::Broadcast | Kind::Scatter) => &operands[operands.len() - 1..],
-        (Peers::Root(_), _) | (_, Kind::AllReduceAddRmsNorm) => &operands[..1],
-        _ => operands,
-    };
-    let places = Vec::from_iter(
-        common
-            .iter()
-            .map(|buffer| regions.describe(buffer.address())),
-    );
-    if places.iter().all(Option::is_none) {
-        return String::new();
+fn text_of(entry: &Entry<'_, '_>) -> CallText {
+    let mut own = Call::new(entry.signature, entry.location, None);
+    // A replay's calls were compared when they were recorded.
+    if !matches!(entry.counts_as, CountsAs::Recorded(_)) {
+        calls_of(entry, |lane, call| {
+            if lane == LaneId::Collectives {
+                own = call;
+            }
+        });
     }
-    let places = places
-        .iter()
-        .map(|place| place.as_deref().unwrap_or("plain memory"));
-    format!(" in {}", Vec::from_iter(places).join(" and "))
+    let transfers = entry.enqueue.transfers().into();
+    if !entry.enqueue.transfers().is_empty() {
+        // Those say more.
+        own.signature.lengths = 0;
+    }
+    // A bucket matches any other buffer, which a text cannot say. The launch compares it.
+    own.layout = 0;
+    CallText {
+        transfers,
+        ..CallText::new(&own)
+    }
 }

@@ -1,9 +1,8 @@
 //! The thread that writes a communicator's profile, and its history when another rank has failed. It
 //! is not the one that polls, which a slow disk must not hold up.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::profile::Profile;
 use crate::feature::Features;
@@ -12,14 +11,11 @@ use crate::os::folder::check_writable;
 use crate::os::{exit, helper};
 use crate::state::comm_state::CommState;
 use crate::state::settings::Settings;
-use crate::supervise::history_file::{request_path, save_healthy};
+use crate::supervise::history_file::save_healthy;
 use crate::supervise::polling::TICK;
 use crate::types::error::Result;
 
 const PROFILE_INTERVAL: Duration = Duration::from_millis(5);
-
-/// Every rank of a job looks into one folder.
-const FOLDER_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Whether the folder can be written, if there is one. A job can run without.
 pub(crate) fn check_folder(settings: &Settings) -> bool {
@@ -41,12 +37,11 @@ pub(crate) fn start(state: &Arc<CommState>) -> Result<()> {
         (None, Some(_)) => TICK,
         (None, None) => return Ok(()),
     };
-    let request = request_path(state).map(|path| (path, state.id()));
-    helper::spawn("nccl-disk", move || write(&own, interval, request)).map(drop)
+    helper::spawn("nccl-disk", move || write(&own, interval)).map(drop)
 }
 
-fn write(state: &Weak<CommState>, interval: Duration, mut request: Option<(PathBuf, String)>) {
-    let mut looked = Instant::now();
+fn write(state: &Weak<CommState>, interval: Duration) {
+    let mut has_saved = false;
     let write_profile = || {
         let state = state.upgrade()?;
         if let Some(profile) = Features::find::<Profile>(&state) {
@@ -58,17 +53,14 @@ fn write(state: &Weak<CommState>, interval: Duration, mut request: Option<(PathB
             };
             profile.write_until(state.progress.passed());
         }
-        Some(state.health.is_ready())
+        Some((state.health.is_ready() && state.channel.is_history_wanted()).then(|| state.id()))
     };
-    while let Some(is_ready) = exit::unless_exiting(write_profile).flatten() {
-        if is_ready && looked.elapsed() >= FOLDER_INTERVAL {
-            looked = Instant::now();
-            if let Some((_, id)) = request.take_if(|(path, _)| path.exists()) {
-                save_healthy(&format!("communicator {id} failed on another rank"), |_| {
-                    true
-                })
-                .log();
-            }
+    while let Some(failed) = exit::unless_exiting(write_profile).flatten() {
+        if let Some(id) = failed.filter(|_| !std::mem::replace(&mut has_saved, true)) {
+            save_healthy(&format!("communicator {id} failed on another rank"), |_| {
+                true
+            })
+            .log();
         }
         std::thread::sleep(interval);
     }

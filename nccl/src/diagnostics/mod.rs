@@ -2,5 +2,4 @@
 
 pub(crate) mod checking;
 pub(crate) mod disk;
-mod messages;
 pub(crate) mod profile;

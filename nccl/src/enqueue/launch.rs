@@ -6,6 +6,7 @@
 use smallvec::SmallVec;
 
 use super::acquire::acquire;
+use super::announce::Announcement;
 use super::buffers::BufferGuard;
 use super::check::check;
 use super::failure::Failure;
@@ -17,7 +18,8 @@ use crate::feature::temporaries::Temporaries;
 use crate::feature::{Checked, Joined};
 use crate::types::error::Result;
 
-/// Launches `entries` as one group. `Ok` means that their kernels are in their streams.
+/// Launches `entries` as one group. `Ok` means that their kernels are in their streams, or that the
+/// next wait fails.
 pub(crate) fn enqueue(entries: &mut [Entry<'_, '_>]) -> Result<()> {
     let mut batches = SmallVec::new();
     let joined = check(entries, &mut batches)?;
@@ -56,9 +58,14 @@ fn stages<'e>(
     // SAFETY: the entries are borrowed until the release, which follows the copies back.
     let mut issued =
         unsafe { acquire(entries, &mut buffers, &mut temporaries, &mut spans, joined) };
+    let mut announcement = Announcement::default();
+    if issued.is_ok() {
+        issued = announcement.make(entries, batches);
+    }
     if issued.is_ok() {
         issued = Issue::new(batches, &mut locks).run(entries, &spans, &mut temporaries, joined);
     }
+    announcement.end(&issued);
     drop(temporaries);
 
     // The markers come first, since a release can make the stream wait for another reader.
@@ -72,5 +79,5 @@ fn stages<'e>(
         forget_refused(entries);
     }
     drop(locks);
-    Err(failure.into_error(batches))
+    failure.into_result(batches)
 }

@@ -1,6 +1,7 @@
 //! The only code that launches. `launch` has the stages, and each has a file.
 
 mod acquire;
+pub(crate) mod announce;
 mod buffers;
 pub(crate) mod check;
 mod failure;

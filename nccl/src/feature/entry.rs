@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::DriverError;
 
+use crate::control::{Call, LaneId};
 use crate::ffi::cuda::{DriverResult, SharedEvent, Span};
 use crate::operations::call::{AnyCall, Enqueue, Plan, Staging};
 use crate::operations::signature::Signature;
@@ -13,6 +14,18 @@ use crate::state::comm_state::{CommState, HandleGuard};
 use crate::state::target::StreamTarget;
 use crate::types::buffer::Operand;
 use crate::types::error::{Error, Origin};
+
+/// What the other ranks are told of an entry.
+#[derive(Clone, Copy)]
+pub(crate) enum CountsAs<'e> {
+    Itself,
+    /// A round of host values, which leaves nothing on the GPU.
+    HostRound,
+    /// The same, in which the ranks find out whether their calls differ.
+    Comparison,
+    /// A replay's.
+    Recorded(&'e [(LaneId, Call)]),
+}
 
 /// A checked call, and where it goes.
 pub(crate) struct Entry<'e, 'a> {
@@ -26,6 +39,7 @@ pub(crate) struct Entry<'e, 'a> {
     pub sequence: Option<u64>,
     /// The program waits for the launching thread under the deadline.
     pub is_on_helper: bool,
+    pub counts_as: CountsAs<'e>,
 }
 
 impl<'e, 'a> Entry<'e, 'a> {
@@ -46,6 +60,7 @@ impl<'e, 'a> Entry<'e, 'a> {
             plan: Plan::SIMPLE,
             sequence: None,
             is_on_helper: false,
+            counts_as: CountsAs::Itself,
         }
     }
 

@@ -7,10 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::entry::{Entry, Launch, Marker, StreamBatch};
 use super::temporaries::Buffers;
+use crate::control::Place;
 use crate::ffi::cuda::DriverResult;
 use crate::operations::call::Staging;
 use crate::state::comm_state::{CommState, HandleGuard};
-use crate::types::error::{Origin, Result};
+use crate::types::buffer::Operand;
+use crate::types::error::Result;
 
 /// A launch that has been checked, as one of its features sees it.
 pub(crate) struct Checked<'l, 'e, 'a> {
@@ -70,9 +72,9 @@ pub(crate) trait Feature: Any + Send + Sync {
     /// However the launch has gone, unless it is captured.
     fn mark(&self, _: &mut Marker<'_, '_>) {}
 
-    /// Says why a wait must not vouch for the work that has finished.
-    fn verify(&self, _: Origin) -> Result<()> {
-        Ok(())
+    /// Where a buffer lies, if that is memory of the feature's own.
+    fn place(&self, _: &Entry<'_, '_>, _: &Operand<'_>) -> Option<Place> {
+        None
     }
 
     /// A line for the diagnosis of a timeout.

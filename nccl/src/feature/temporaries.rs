@@ -113,27 +113,15 @@ impl<'l, 'e, 'a> Buffers<'l, 'e, 'a> {
         self.spans
     }
 
-    /// Puts temporary memory in a buffer's place. With `padding`, it is so many bytes longer before
-    /// the data and after it.
-    pub(crate) fn replace(
-        &mut self,
-        index: usize,
-        copies: Copies,
-        padding: Option<[usize; 2]>,
-    ) -> DriverResult<()> {
+    /// Puts temporary memory in a buffer's place.
+    pub(crate) fn replace(&mut self, index: usize, copies: Copies) -> DriverResult<()> {
         assert!(copies == Copies::In || index > 0 || !self.entry.plan.has_input);
-        let (target, buffer, [before, after]) = (
-            self.entry.target,
-            self.spans[index],
-            padding.unwrap_or_default(),
-        );
-        self.spans[index] = self
-            .temporaries
-            .allocate(target, before + buffer.bytes + after)?;
-        let address = self.spans[index].address + before as u64;
+        let (target, buffer) = (self.entry.target, self.spans[index]);
+        self.spans[index] = self.temporaries.allocate(target, buffer.bytes)?;
+        let address = self.spans[index].address;
         if copies != Copies::Out {
             // SAFETY: the buffer is acquired, and the memory has room for it.
-            unsafe { copy(Span { address, ..buffer }, buffer.address, target.stream()) }?;
+            unsafe { copy(self.spans[index], buffer.address, target.stream()) }?;
         }
         let held = self
             .temporaries

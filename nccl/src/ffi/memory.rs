@@ -89,23 +89,6 @@ pub(crate) unsafe fn copy(to: Span, from: u64, stream: StreamRef<'_>) -> DriverR
     unsafe { result::memcpy_dtod_async(to.address, from, to.bytes, stream.raw()) }
 }
 
-/// Unlike a copy from the host, this can be captured.
-///
-/// # Safety
-/// When `stream` reaches this point, it may write an aligned `u64` at `address`.
-pub(crate) unsafe fn write_u64(
-    address: u64,
-    value: u64,
-    stream: StreamRef<'_>,
-) -> DriverResult<()> {
-    [(0, value as u32), (4, (value >> 32) as u32)]
-        .into_iter()
-        .try_for_each(|(offset, half)| {
-            // SAFETY: the caller vouches for both halves.
-            unsafe { sys::cuMemsetD32Async(address + offset, half, 1, stream.raw()) }.result()
-        })
-}
-
 /// The allocation, or the one segment of it, that holds `address`.
 pub(crate) fn allocation_of(address: u64) -> DriverResult<Span> {
     let mut span = Span::default();
@@ -147,16 +130,4 @@ pub(crate) fn pinned_words(
         start.write_bytes(0, len);
         Ok(std::slice::from_raw_parts(start, len))
     }
-}
-
-/// # Safety
-/// `word` is pinned, and `stream` may read a `u64` at `from` when it reaches this point.
-pub(crate) unsafe fn download_word(
-    word: &'static AtomicU64,
-    from: u64,
-    stream: StreamRef<'_>,
-) -> DriverResult<()> {
-    // SAFETY: the word is only ever accessed whole, and the caller vouches for the rest.
-    unsafe { sys::cuMemcpyDtoHAsync_v2(word.as_ptr().cast(), from, size_of::<u64>(), stream.raw()) }
-        .result()
 }

@@ -55,6 +55,13 @@ impl Caller {
         }
     }
 
+    pub(crate) fn unique_id(self) -> Result<UniqueId> {
+        let mut raw = ncclUniqueId { internal: [0; 128] };
+        // SAFETY: `raw` is a whole id to write to.
+        unsafe { call!(self, ncclGetUniqueId(&mut raw)) }?;
+        Ok(UniqueId::from_raw(raw))
+    }
+
     /// Refuses before anything is changed if the loaded NCCL has no `function`.
     pub(crate) fn require(self, function: &'static str) -> Result<()> {
         if self.library.api().has(function) {
@@ -141,19 +148,4 @@ pub(crate) fn int(value: usize) -> c_int {
 #[doc(alias = "ncclGetVersion")]
 pub fn version() -> Result<Version> {
     Ok(nccl_sys::load()?.version())
-}
-
-impl UniqueId {
-    /// Makes a new id, and starts listening for the ranks that will use it.
-    ///
-    /// # Errors
-    /// If NCCL cannot be loaded or finds no network interface.
-    #[doc(alias = "ncclGetUniqueId")]
-    pub fn new() -> Result<Self> {
-        let caller = Caller::new(Origin::new("UniqueId::new"))?;
-        let mut raw = ncclUniqueId { internal: [0; 128] };
-        // SAFETY: `raw` is a whole id to write to.
-        unsafe { call!(caller, ncclGetUniqueId(&mut raw)) }?;
-        Ok(Self::from_raw(raw))
-    }
 }

@@ -9,6 +9,7 @@ use crate::comm::Comm;
 use crate::memory::{CommBuffer, MemoryKind};
 use crate::operations::signature::Kind;
 use crate::types::buffer::{Buffer, BufferMut, Operand, Readable, Writable};
+use crate::types::digest::of_lengths;
 use crate::types::element::Element;
 use crate::types::error::Result;
 
@@ -22,6 +23,7 @@ pub struct Bucket<T> {
     /// Disjoint and in order.
     tensors: Vec<Range<usize>>,
     shard: Range<usize>,
+    layout: u32,
 }
 
 impl Comm {
@@ -96,6 +98,7 @@ impl Comm {
             flat,
             tensors,
             shard,
+            layout: of_lengths(lens.iter().copied()),
         })
     }
 }
@@ -162,13 +165,19 @@ impl<T> Bucket<T> {
 impl<T: Element> Buffer<T> for Bucket<T> {}
 impl<T: Element> Readable<T> for Bucket<T> {
     fn input(&self) -> Operand<'_> {
-        self.flat.input()
+        Operand {
+            layout: self.layout,
+            ..self.flat.input()
+        }
     }
 }
 
 impl<T: Element> BufferMut<T> for Bucket<T> {}
 impl<T: Element> Writable<T> for Bucket<T> {
     fn output(&mut self) -> Operand<'_> {
-        self.flat.output()
+        Operand {
+            layout: self.layout,
+            ..self.flat.output()
+        }
     }
 }

@@ -11,6 +11,7 @@ use crate::feature::entry::Entry;
 use crate::operations::AllReduce;
 use crate::operations::signature::{Kind, Signature};
 use crate::types::buffer::{IntoOutput, Operand, OperandList, Target};
+use crate::types::digest::of_lengths;
 use crate::types::error::Result;
 use crate::types::reduction::{Operator, Reduction};
 
@@ -71,7 +72,10 @@ impl Comm {
             small += usize::from(plan::is_small(operand.bytes()));
         }
         let total = validator.fits(total, data_type)?;
-        let signature = collective.signature(validator, total, data_type)?;
+        let signature = Signature {
+            lengths: of_lengths(operands.iter().map(|operand| operand.len)),
+            ..collective.signature(validator, total, data_type)?
+        };
 
         if let Collective::AllReduce(Operator::Plain(op)) = collective
             && target.state.is_reproducible
@@ -93,6 +97,7 @@ impl Comm {
             let signatures = Vec::from_iter(operands.iter().map(|operand| Signature {
                 kind: kind_of_one,
                 count: Some(operand.len),
+                lengths: 0,
                 ..signature
             }));
             let entry = |(operand, signature)| Entry {

@@ -8,7 +8,7 @@ use crate::state::target::StreamTarget;
 impl Comm {
     /// A handle whose calls may be captured into the program's own CUDA graphs.
     ///
-    /// Captured calls are neither compared in checking mode nor watched when they replay, but a
+    /// Captured calls are neither compared with other ranks' nor watched when they replay, but a
     /// [`synchronize`](Self::synchronize) behind a replay keeps its deadline. CUDA invalidates a
     /// capture that waits for an earlier event, so cudarc's event tracking must be off.
     ///
@@ -20,6 +20,7 @@ impl Comm {
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub unsafe fn allow_capture(&self) -> Self {
         self.target.state.progress.note_capture();
+        self.target.state.channel.note_capture();
         Features::join_launches::<Graphs>(&self.target.state);
         self.with_target(StreamTarget {
             may_capture: true,

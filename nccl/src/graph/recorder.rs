@@ -69,6 +69,7 @@ impl Recorder {
             other.with_target(StreamTarget {
                 state: Arc::clone(&other.target.state),
                 is_zero_copy: other.target.is_zero_copy,
+                label: other.target.label.clone(),
                 ..target.clone()
             })
         };

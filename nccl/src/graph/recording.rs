@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use crate::control::{Call, LaneId};
+use crate::enqueue::announce::calls_of;
 use crate::feature::Features;
 use crate::feature::entry::Entry;
 use crate::ffi::cuda::PrivateStream;
@@ -19,8 +21,8 @@ pub(super) struct Recording {
     pub stream: Arc<PrivateStream>,
     /// Disjoint and in order.
     owned: Vec<Range<u64>>,
-    /// The addresses of the communicators on which a collective was recorded.
-    with_collectives: Mutex<Vec<usize>>,
+    /// With the addresses of their communicators.
+    calls: Mutex<Vec<(usize, LaneId, Call)>>,
 }
 
 /// Runs `record`. Meanwhile, calls that are not recorded may not use the `owned` memory.
@@ -37,11 +39,11 @@ pub(super) fn with_recording<T>(
     }
     owned.retain(|span| !span.is_empty());
     owned.sort_by_key(|span| span.start);
-    let (stream, with_collectives) = (Arc::new(stream), Mutex::default());
+    let (stream, calls) = (Arc::new(stream), Mutex::default());
     let open = Open(Arc::new(Recording {
         stream,
         owned,
-        with_collectives,
+        calls,
     }));
     lock(&OPEN).push(Arc::clone(&open.0));
     let _joined = Features::join_all_launches();
@@ -75,18 +77,20 @@ pub(super) fn check_buffers(entries: &[Entry<'_, '_>]) -> Result<()> {
 }
 
 pub(super) fn note(entry: &Entry<'_, '_>) {
-    let state = &entry.target.state;
-    if let Some(recording) = recording_of(entry)
-        && entry.signature.is_collective()
-        && !recording.has_collectives(state)
-    {
-        lock(&recording.with_collectives).push(Arc::as_ptr(state).addr());
+    if let Some(recording) = recording_of(entry) {
+        let address = Arc::as_ptr(&entry.target.state).addr();
+        calls_of(entry, |lane, call| {
+            lock(&recording.calls).push((address, lane, call))
+        });
     }
 }
 
 impl Recording {
-    pub(super) fn has_collectives(&self, state: &CommState) -> bool {
-        lock(&self.with_collectives).contains(&std::ptr::from_ref(state).addr())
+    /// What each replay is to the other ranks of `state`.
+    pub(super) fn calls_on(&self, state: &CommState) -> Vec<(LaneId, Call)> {
+        let (address, mut calls) = (std::ptr::from_ref(state).addr(), lock(&self.calls));
+        let own = calls.extract_if(.., |(other, ..)| *other == address);
+        own.map(|(_, lane, call)| (lane, call)).collect()
     }
 
     fn owns(&self, span: &Range<u64>) -> bool {

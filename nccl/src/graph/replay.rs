@@ -11,10 +11,11 @@ use super::feature::{GraphSlot, Graphs};
 use super::recorder::Recorder;
 use super::recording::{span_of, with_recording};
 use crate::comm::Comm;
+use crate::control::{Call, LaneId};
 use crate::enqueue::check::check_eager_target;
 use crate::enqueue::launch::enqueue;
 use crate::feature::Features;
-use crate::feature::entry::Entry;
+use crate::feature::entry::{CountsAs, Entry};
 use crate::ffi::cuda::{self, PrivateStream};
 use crate::ffi::graph::Capture;
 use crate::ffi::nccl::Status;
@@ -74,14 +75,40 @@ impl Drop for BufferStreams {
 
 struct Recorded {
     slot: Arc<GraphSlot>,
-    /// Each communicator in the graph, on the graph's stream, with what a replay is to it. The
-    /// graph's own comes first.
-    members: Vec<(Comm, Signature)>,
+    /// The graph's own comes first.
+    members: Vec<Member>,
+}
+
+/// A communicator in the graph, on the graph's stream, and what a replay is to it.
+struct Member {
+    comm: Comm,
+    signature: Signature,
+    calls: Vec<(LaneId, Call)>,
+}
+
+impl Member {
+    fn entry<'e, 'a>(
+        &'e self,
+        buffers: &'e mut [Operand<'a>],
+        enqueue: &'e dyn Enqueue,
+        location: &'static Location<'static>,
+    ) -> Entry<'e, 'a> {
+        Entry {
+            counts_as: CountsAs::Recorded(&self.calls),
+            ..Entry::new(
+                &self.comm.target,
+                &self.signature,
+                buffers,
+                enqueue,
+                location,
+            )
+        }
+    }
 }
 
 /// Makes each member's waits answer for the others, until one has vouched for this replay.
-fn link(members: &[(Comm, Signature)]) {
-    let states = || members.iter().map(|(comm, _)| &comm.target.state);
+fn link(members: &[Member]) {
+    let states = || members.iter().map(|member| &member.comm.target.state);
     for state in states() {
         let (marker, mut links) = (state.progress.placed(), lock(&state.linked));
         for other in states().filter(|other| !Arc::ptr_eq(other, state)) {
@@ -159,12 +186,17 @@ impl<B: GraphBuffers> Graph<B> {
 
         let with_signature = |member: Comm| {
             let mut signature = Signature::of(Kind::Replay);
-            if recorder.recording.has_collectives(&member.target.state) {
+            let calls = recorder.recording.calls_on(&member.target.state);
+            if calls.iter().any(|(lane, _)| *lane == LaneId::Collectives) {
                 signature.count = Some(member.count(Digest::of(RECORD.as_bytes())));
             } else {
                 signature.peers = Peers::Unknown;
             }
-            (member, signature)
+            Member {
+                comm: member,
+                signature,
+                calls,
+            }
         };
         let members = members.into_iter().map(with_signature).collect();
         self.recorded = Some(Recorded { slot, members });
@@ -185,22 +217,18 @@ impl<B: GraphBuffers> Graph<B> {
         };
         check_eager_target(target, REPLAY)?;
         let buffers = &mut outputs(&mut self.buffers);
-        let own = Entry::new(target, &members[0].1, buffers, &**slot, location);
+        let own = members[0].entry(buffers, &**slot, location);
         if members.len() == 1 {
             return enqueue(&mut [own]);
         }
         // The others launch nothing, but are locked, checked, logged and watched.
         let nothing = |_: &LaunchArgs| Ok(Status::Done);
         let mut entries = vec![own];
-        for (member, signature) in &members[1..] {
-            entries.push(Entry::new(
-                &member.target,
-                signature,
-                &mut [],
-                &nothing,
-                location,
-            ));
-        }
+        entries.extend(
+            members[1..]
+                .iter()
+                .map(|member| member.entry(&mut [], &nothing, location)),
+        );
         enqueue(&mut entries).map(|()| link(members))
     }
 

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::exchange::{Exchange, all_gather_each};
+use crate::control::{Call, Calls, LaneId};
 use crate::enqueue::check::check_eager_target;
 use crate::operations::call::Transfer;
 use crate::operations::signature::{Kind, Signature};
@@ -29,10 +30,10 @@ pub(crate) struct CallText {
 }
 
 impl CallText {
-    pub(crate) fn new(signature: &Signature, location: &Location<'_>) -> Self {
+    pub(crate) fn new(call: &Call) -> Self {
         Self {
-            place: format!(" at {location}"),
-            ..Self::of(signature.to_string())
+            place: format!(" at {}", call.location),
+            ..Self::of(call.what())
         }
     }
 
@@ -54,11 +55,22 @@ impl<'t> Exchange<'t> {
         check_eager_target(target, signature.kind.name())?;
         let mut exchange = Self::lock(target, signature.kind, location)?;
         exchange.sequence = log(target, signature, location, false)?;
+        let call = Call::new(signature, location, target.label.clone());
         // NCCL checks an access to a window only against the local one's size.
         let is_window = matches!(signature.kind, Kind::Alloc | Kind::Register);
         if target.state.params.settings.check && signature.is_collective() || is_window {
-            let calls = vec![CallText::new(signature, location)];
+            let calls = vec![CallText::new(&call)];
             agree(std::slice::from_mut(&mut exchange), &[calls], NONE_LAUNCHED)?;
+        }
+        // Any other has rounds, which count in its place.
+        if matches!(signature.kind, Kind::Split | Kind::Suspend) {
+            let (state, _guard) = (
+                &target.state,
+                lock_handle(&target.state, signature.kind.name())?,
+            );
+            let add = |calls: &mut Calls<'_>| calls.add(LaneId::Collectives, call, true);
+            // The wait that follows gives any mismatch.
+            (state.channel).launched(&state.channel.announce(false, false, add), true, false);
         }
         Ok(exchange)
     }
@@ -116,7 +128,9 @@ pub(crate) fn agree(
     advice: &str,
 ) -> Result<()> {
     let encoded = Vec::from_iter(calls.iter().map(encode));
+    exchanges.iter_mut().for_each(|it| it.is_comparing = true);
     let answers = all_gather_each(exchanges.iter_mut().zip(encoded.iter().map(Vec::as_slice)))?;
+    exchanges.iter_mut().for_each(|it| it.is_comparing = false);
     for (exchange, answers) in exchanges.iter().zip(answers) {
         let other = || vec![CallText::of("some other call".into())];
         let decode = |bytes: &Vec<u8>| serde_json::from_slice(bytes).unwrap_or_else(|_| other());

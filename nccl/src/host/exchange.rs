@@ -8,7 +8,7 @@ use std::sync::MutexGuard;
 use cudarc::driver::DriverError;
 
 use crate::enqueue::launch::enqueue;
-use crate::feature::entry::Entry;
+use crate::feature::entry::{CountsAs, Entry};
 use crate::ffi::cuda::{DriverResult, StreamRef};
 use crate::ffi::memory::DeviceBytes;
 use crate::operations::call::AnyCall;
@@ -38,6 +38,8 @@ pub(crate) struct Exchange<'t> {
     location: &'static Location<'static>,
     /// The call's number in the history.
     pub sequence: u64,
+    /// Its rounds find out whether the ranks' calls differ, so they must not count as different.
+    pub is_comparing: bool,
     /// Where the rounds go, which a helper thread can use for as long as it likes.
     own_target: StreamTarget,
     scratch: MutexGuard<'t, HostScratch>,
@@ -97,6 +99,7 @@ impl<'t> Exchange<'t> {
             kind,
             location,
             sequence: 0,
+            is_comparing: false,
             own_target,
             scratch,
         })
@@ -196,7 +199,12 @@ fn run(host_call: HostCall, rounds: &mut [Round<'_, '_>]) -> Result<Vec<Vec<u8>>
         // SAFETY: the range is in scratch memory, which is locked until the wait below. It is never
         // freed, and after a failure not used again until the kernels have ended.
         let buffer = unsafe { RawBuffer::new(address, bytes / data_type.size(), data_type) };
-        let call = (exchange.kind, exchange.sequence, exchange.location);
+        let call = (
+            exchange.kind,
+            exchange.sequence,
+            exchange.location,
+            exchange.is_comparing,
+        );
         parts.push((buffer, exchange.own_target.clone(), call));
         is_connected &= exchange.scratch.connected.contains(&(host_call, bytes));
     }
@@ -205,11 +213,16 @@ fn run(host_call: HostCall, rounds: &mut [Round<'_, '_>]) -> Result<Vec<Vec<u8>>
         for (buffer, target, call) in &mut parts {
             calls.push((lower(host_call, buffer, &target.state)?, &*target, *call));
         }
-        for (call, target, (kind, sequence, location)) in &mut calls {
+        for (call, target, (kind, sequence, location, is_comparing)) in &mut calls {
             call.signature.kind = *kind;
             entries.push(Entry {
                 sequence: Some(*sequence),
                 is_on_helper: !is_connected,
+                counts_as: if *is_comparing {
+                    CountsAs::Comparison
+                } else {
+                    CountsAs::HostRound
+                },
                 ..Entry::of(target, &mut **call, location)
             });
         }

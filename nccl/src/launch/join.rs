@@ -106,7 +106,7 @@ impl CommBuilder {
         if processes == 1 {
             return UniqueId::new();
         }
-        rendezvous.share(&meeting, &UniqueId::new)
+        rendezvous.share(&meeting, &UniqueId::for_sharing)
     }
 
     pub(super) fn meeting(&self, rank: usize, size: usize) -> Result<Meeting> {

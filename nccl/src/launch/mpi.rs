@@ -61,7 +61,7 @@ impl CommBuilder {
         let meeting = self.meeting(world.rank() as usize, world.size() as usize)?;
         wait_for_all(world, &meeting, "an MPI barrier")?;
 
-        let made = (meeting.rank() == 0).then(UniqueId::new);
+        let made = (meeting.rank() == 0).then(UniqueId::for_sharing);
         let id = made.as_ref().and_then(|made| made.as_ref().ok());
         let (mut exists, mut bytes) = (id.is_some(), id.map_or([0; 128], |id| *id.as_bytes()));
         let root = world.process_at_rank(0);

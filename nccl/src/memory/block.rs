@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use nccl_sys::{NCCL_WIN_COLL_SYMMETRIC, ncclWindow_t};
 
@@ -114,6 +115,7 @@ impl Block {
             Ok(unsafe { out.read_volatile() } as usize)
         })?;
         if handle != 0 {
+            state.has_registered.store(true, Ordering::Relaxed);
             self.region = Some(Memory::of(state).regions.insert(span, handle, is_window));
             self.kind = granted;
         }

@@ -7,7 +7,8 @@ use cudarc::driver::CudaContext;
 
 use super::regions::{Region, Regions};
 use super::staging;
-use crate::feature::entry::{Launch, with_buffers};
+use crate::control::Place;
+use crate::feature::entry::{Entry, Launch, with_buffers};
 use crate::feature::temporaries::Buffers;
 use crate::feature::{Checked, Feature, Features};
 use crate::ffi::cuda::{DriverResult, Span};
@@ -16,6 +17,7 @@ use crate::ffi::nccl::call;
 use crate::state::comm_state::{CommState, HandleGuard};
 use crate::state::health::Health;
 use crate::supervise::management::await_worker;
+use crate::types::buffer::Operand;
 use crate::types::error::Result;
 use crate::workarounds::{Fault, Workarounds};
 
@@ -128,6 +130,15 @@ impl Feature for Memory {
         // SAFETY: it has no parameters, and touches no memory.
         unsafe { kernel.launch((1, 1), 1, &mut [], launch.batch.target.stream()) }
             .map_err(|error| launch.batch.failed(error))
+    }
+
+    fn place(&self, entry: &Entry<'_, '_>, buffer: &Operand<'_>) -> Option<Place> {
+        if entry.signature.is_collective() {
+            return self.regions.place(buffer.address());
+        }
+        // Any other message is staged, and so plain.
+        let is_direct = || staging::is_direct(entry.target, &self.regions, buffer) == Some(true);
+        (entry.target.is_zero_copy && is_direct()).then_some(Place::Direct)
     }
 
     fn when_idle(&self, state: &CommState, guard: &mut HandleGuard<'_>, operation: &'static str) {

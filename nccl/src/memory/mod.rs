@@ -15,4 +15,3 @@ pub use block::MemoryKind;
 pub use buffer::CommBuffer;
 pub(crate) use feature::Memory;
 pub use registration::RegisteredMemory;
-pub(crate) use staging::is_direct;

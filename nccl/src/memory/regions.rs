@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::allocation::Allocation;
+use crate::control::Place;
 use crate::ffi::cuda::Span;
 use crate::os::mutex::lock;
 
@@ -103,13 +104,10 @@ impl Regions {
         lock(&self.0).by_start.is_empty()
     }
 
-    /// Text that is the same on ranks whose memory matches.
-    pub(crate) fn describe(&self, address: u64) -> Option<String> {
+    pub(super) fn place(&self, address: u64) -> Option<Place> {
         let (region, offset) = self.find(address)?;
-        Some(match region.window {
-            Some(number) => format!("window {number} at byte {offset}"),
-            None => format!("registered memory at byte {offset}"),
-        })
+        let window = |number| Place::Window(number as u32, Some(offset));
+        Some(region.window.map_or(Place::Registered(offset), window))
     }
 
     fn find(&self, address: u64) -> Option<(Region, u64)> {

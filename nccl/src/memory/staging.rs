@@ -23,7 +23,7 @@ fn is_large(target: &StreamTarget, bytes: usize) -> bool {
 }
 
 /// Whether `buffer` is large enough to go direct, and if so whether it is registered.
-pub(crate) fn is_direct(
+pub(super) fn is_direct(
     target: &StreamTarget,
     regions: &Regions,
     buffer: &Operand<'_>,
@@ -76,8 +76,7 @@ pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> Driver
     };
 
     if call.is_capturing && may_start_early(entry, regions, call.spans()) {
-        return (0..call.spans().len())
-            .try_for_each(|index| call.replace(index, copies(index), None));
+        return (0..call.spans().len()).try_for_each(|index| call.replace(index, copies(index)));
     }
 
     if workarounds.has(Fault::MisalignedLl128) || workarounds.has(Fault::MisalignedWindows) {
@@ -89,7 +88,7 @@ pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> Driver
         {
             let spans = &call.spans()[first..len.min(first + per_call)];
             for index in first..first + misaligned(entry, regions, spans) {
-                call.replace(index, copies(index), None)?;
+                call.replace(index, copies(index))?;
             }
         }
     }
@@ -124,7 +123,7 @@ pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> Driver
         if index == 0 && plan.staging == Staging::AllToAllInPlace
             || may_be_mixed && is_large(target, buffer.bytes) && may_be_registered(&buffer)
         {
-            call.replace(index, copies(index), None)?;
+            call.replace(index, copies(index))?;
         }
     }
     Ok(())

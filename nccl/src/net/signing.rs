@@ -5,11 +5,22 @@ use hmac_sha256::HMAC;
 pub(crate) const SIGNATURE_BYTES: usize = 32;
 
 /// Known to the ranks of one job: it follows from the job's name and secret.
+#[derive(Clone)]
 pub(crate) struct Key([u8; 32]);
 
 impl Key {
     pub fn new(topic: u128, secret: &[u8]) -> Self {
         Self(HMAC::mac(topic.to_le_bytes(), secret))
+    }
+
+    /// Another key, from which this one cannot be found.
+    pub fn derive(&self, purpose: &[u8]) -> Self {
+        Self(HMAC::mac(purpose, self.0))
+    }
+
+    /// A name that all who have the key give it, and that does not reveal it.
+    pub fn name(&self) -> u128 {
+        u128::from_le_bytes(*self.derive(&[]).0.first_chunk().expect("a key is longer"))
     }
 
     pub fn sign(&self, challenge: u128, mut message: Vec<u8>) -> Vec<u8> {

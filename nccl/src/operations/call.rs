@@ -31,7 +31,7 @@ pub trait Enqueue {
         0..0
     }
 
-    /// For checking mode, if the counts differ from peer to peer.
+    /// If the counts differ from peer to peer.
     fn transfers(&self) -> &[Transfer] {
         &[]
     }

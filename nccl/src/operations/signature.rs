@@ -1,4 +1,4 @@
-//! What a call is, apart from its buffers: what the history keeps and checking mode compares.
+//! What a call is, apart from its buffers: what the history keeps and the ranks compare.
 
 use std::fmt;
 
@@ -37,6 +37,7 @@ kinds! {
     Broadcast "broadcast",
     BroadcastBytes "broadcast_bytes",
     BroadcastFused "broadcast_fused",
+    Comparison "comparing_calls",
     Connect "connect",
     Gather "gather",
     Grow "grow",
@@ -72,6 +73,8 @@ pub(crate) struct Signature {
     pub peers: Peers,
     /// Of a norm, or else 0.
     pub row_len: u32,
+    /// A digest of a fused or uneven call's lengths, or else 0.
+    pub lengths: u32,
 }
 
 /// Who takes part in a call.
@@ -101,6 +104,7 @@ impl Signature {
             operator: None,
             peers: Peers::All,
             row_len: 0,
+            lengths: 0,
         }
     }
 

@@ -11,6 +11,7 @@ use super::signature::{Kind, Signature};
 use super::validator::{CommInfo, Validator};
 use crate::ffi::nccl::Status;
 use crate::types::buffer::{Operand, Source, Target};
+use crate::types::digest::of_lengths;
 use crate::types::error::Result;
 use crate::types::reduction::{Operator, Reduction};
 
@@ -101,8 +102,10 @@ impl<E: Enqueue> Enqueue for Uneven<E> {
     }
 }
 
-fn signature(validator: &Validator<'_>, buffer: &Operand<'_>) -> Signature {
+/// `shared` are the counts, if all ranks pass the same.
+fn signature(validator: &Validator<'_>, buffer: &Operand<'_>, shared: Option<&Parts>) -> Signature {
     Signature {
+        lengths: shared.map_or(0, |parts| of_lengths(parts.counts.iter().copied())),
         data_type: Some(buffer.data_type),
         ..Signature::of(validator.kind)
     }
@@ -172,7 +175,7 @@ impl<'a> Lower<'a> for AllToAllUneven<'a> {
                  `recv_counts`. They must be equal"
             )));
         }
-        let signature = signature(&validator, &src);
+        let signature = signature(&validator, &src, None);
         let transfers = zip(sent.counts.clone(), received.counts.clone()).collect();
         let enqueue = move |args: &LaunchArgs| {
             // SAFETY: the parts lie in the input and apart in the output, with one of each per rank.
@@ -224,7 +227,7 @@ impl<'a> Lower<'a> for AllGatherUneven<'a> {
         if let Some(src) = &src {
             validator.length("src", src.len, parts.counts[comm.rank])?;
         }
-        let signature = signature(&validator, src.as_ref().unwrap_or(&dst));
+        let signature = signature(&validator, src.as_ref().unwrap_or(&dst), Some(&parts));
         let has_input = src.is_some();
         let offset = parts.counts[..comm.rank]
             .iter()
@@ -286,7 +289,7 @@ impl<'a> Lower<'a> for ReduceScatterUneven<'a> {
         let validator = comm.validator(Kind::ReduceScatterUneven);
         parts.check(&validator, "counts", "src", &src)?;
         validator.length("dst", dst.len, parts.counts[comm.rank])?;
-        let signature = validator.reducing(signature(&validator, &src), op)?;
+        let signature = validator.reducing(signature(&validator, &src, Some(&parts)), op)?;
         let transfers = zip(parts.counts.clone(), repeat(parts.counts[comm.rank])).collect();
         let enqueue = move |args: &LaunchArgs| {
             // SAFETY: the parts lie in the input, and the output is as long as this rank's.

@@ -9,7 +9,7 @@ use super::deadline::Deadline;
 const SPIN_FOR: Duration = Duration::from_micros(200);
 
 /// Polling the driver without a gap would keep its locks from the threads that launch.
-const LONGEST_SPIN: Duration = Duration::from_micros(10);
+const LONGEST_SPIN: Duration = Duration::from_micros(1);
 
 /// Pauses for a share of the time already waited, so that short waits stay short and long ones
 /// cost little.

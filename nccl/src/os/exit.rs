@@ -20,6 +20,7 @@ struct State {
     /// The status, once the process is exiting.
     exiting: Option<i32>,
     teardowns: usize,
+    before_all: Option<fn(i32)>,
     on_success: Vec<fn()>,
     temporary: Vec<PathBuf>,
 }
@@ -27,6 +28,7 @@ struct State {
 static STATE: Mutex<State> = Mutex::new(State {
     exiting: None,
     teardowns: 0,
+    before_all: None,
     on_success: Vec::new(),
     temporary: Vec::new(),
 });
@@ -62,6 +64,11 @@ pub(crate) fn immediately(status: i32) -> ! {
     remove_temporary_names();
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status) }
+}
+
+/// Runs `work` with the status when this process exits, while CUDA can still be used.
+pub(crate) fn before_all(work: fn(i32)) {
+    lock(&STATE).before_all = Some(work);
 }
 
 /// Runs `finalize` when this process exits with status 0.
@@ -116,6 +123,8 @@ extern "C" fn handler(status: c_int, process: *mut c_void) {
     if process.addr() != std::process::id() as usize {
         return;
     }
+    let before_all = lock(&STATE).before_all.take();
+    before_all.inspect(|work| work(status));
     lock(&STATE).exiting = Some(status);
     remove_temporary_names();
     let finalizers = std::mem::take(&mut lock(&STATE).on_success);

@@ -4,28 +4,24 @@
 //! file, and removes the files on which nobody holds one.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use rustix::fs::{FlockOperation, flock};
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{FallocateFlags, FlockOperation, fallocate, flock};
 use rustix::io::retry_on_intr;
 
 use super::exit::TemporaryName;
-use crate::types::digest::Digest;
+
+/// The file keeps the lock.
+pub(crate) type SharedName = (TemporaryName, File);
 
 const FOLDER: &str = "/dev/shm";
-const PREFIX: &str = "nccl-rs-";
+const PREFIX: &str = "nccl-rs-board-";
 
-/// Each process appends this, so the first byte exists and has a line to itself. The word tells the
-/// file from those of releases that take no lock.
-const GREETING: &[u8] = b"\n\nlocked\n";
-
-/// Opens the file for `key`, to read and to append to. Processes that NCCL is told to take for
-/// several hosts get a file each.
-pub(crate) fn open(key: Digest) -> io::Result<(File, TemporaryName)> {
-    let host = std::env::var_os("NCCL_HOSTID").unwrap_or_default();
-    let key = key.bytes(host.as_encoded_bytes()).value();
+/// Maps the file for `key`, which holds so many `bytes` and starts as zeros.
+pub(crate) fn map(key: u128, bytes: usize) -> io::Result<(MmapRaw, SharedName)> {
     for entry in fs::read_dir(FOLDER).into_iter().flatten().flatten() {
         if (entry.file_name().as_encoded_bytes()).starts_with(PREFIX.as_bytes()) {
             let _ = remove_if_abandoned(&entry.path());
@@ -33,17 +29,14 @@ pub(crate) fn open(key: Digest) -> io::Result<(File, TemporaryName)> {
     }
     let path = Path::new(FOLDER).join(format!("{PREFIX}{key:032x}"));
     for _ in 0..8 {
-        let mut file = options()
-            .append(true)
-            .create(true)
-            .mode(0o600)
-            .open(&path)?;
-        let is_locked = retry_on_intr(|| flock(&file, FlockOperation::LockShared)).is_ok();
+        let file = options().write(true).create(true).mode(0o600).open(&path)?;
+        retry_on_intr(|| flock(&file, FlockOperation::LockShared))?;
         // Otherwise another process has just taken it for abandoned.
         if is_named(&file, &path)? {
             let name = TemporaryName::new(path);
-            file.write_all(if is_locked { GREETING } else { &GREETING[..2] })?;
-            return Ok((file, name));
+            // A page that a full folder has no room for would end the process when it is touched.
+            retry_on_intr(|| fallocate(&file, FallocateFlags::empty(), 0, bytes as u64))?;
+            return Ok((MmapOptions::new().len(bytes).map_raw(&file)?, (name, file)));
         }
     }
     Err(io::Error::other("another program keeps removing the file"))
@@ -63,13 +56,12 @@ fn is_named(file: &File, path: &Path) -> io::Result<bool> {
 }
 
 fn remove_if_abandoned(path: &Path) -> io::Result<()> {
-    let (file, mut start) = (options().open(path)?, [0; GREETING.len()]);
+    let file = options().open(path)?;
     if file.metadata()?.uid() != rustix::process::geteuid().as_raw() {
         return Ok(());
     }
     flock(&file, FlockOperation::NonBlockingLockExclusive)?;
-    file.read_exact_at(&mut start, 0)?;
-    if start[1..] == GREETING[1..] && is_named(&file, path)? {
+    if is_named(&file, path)? {
         fs::remove_file(path)?;
     }
     Ok(())

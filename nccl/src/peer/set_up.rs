@@ -92,7 +92,7 @@ fn find_paths(mut target: StreamTarget, most_blocks: usize) -> Result<AllReduceP
     let kernels = kernels.map_err(|reason| trial.origin().invalid(reason))?;
     let mut problem = match map_inboxes(trial)? {
         Ok(mapping) => {
-            let words = words::take(&state.context, || ()).map_err(trial.failed())?;
+            let words = words::take(&state.context).map_err(trial.failed())?;
             let inboxes = Inboxes::new(mapping, state.rank, words);
             // SAFETY: each rank zeroed its inbox before it registered it, and has no other use for it.
             let kernel = unsafe { AllReduceKernel::new(kernels, inboxes, blocks) };

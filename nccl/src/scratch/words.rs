@@ -9,7 +9,7 @@ use super::pool::Pool;
 use crate::ffi::cuda::DriverResult;
 use crate::ffi::memory::pinned_words;
 
-const AT_ONCE: usize = 2048;
+const AT_ONCE: usize = 256;
 
 pub(crate) type Words = &'static [AtomicU64; 2];
 
@@ -23,13 +23,12 @@ pub(crate) fn reserve(context: &Arc<CudaContext>) -> DriverResult<()> {
     Ok(())
 }
 
-/// They are zero. If none are left, `reclaim` may give some back. `context` is current.
-pub(crate) fn take(context: &Arc<CudaContext>, reclaim: impl Fn()) -> DriverResult<Words> {
+/// They are zero. `context` is current.
+pub(crate) fn take(context: &Arc<CudaContext>) -> DriverResult<Words> {
     loop {
         if let Some(words) = UNUSED.take(|_| true) {
             return Ok(words);
         }
-        reclaim();
         reserve(context)?;
     }
 }

@@ -7,7 +7,7 @@ use std::ffi::CString;
 use std::ops::Deref;
 use std::panic::AssertUnwindSafe;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::mpsc::{Sender, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
@@ -23,6 +23,7 @@ use super::host_scratch::{HostScratch, Reservation};
 use super::progress::Progress;
 use super::resources::SharedResources;
 use super::settings::Settings;
+use crate::control::Channel;
 use crate::ffi::comm::{CommRef, OwnedComm};
 use crate::ffi::cuda::{self, DriverResult, Event, PrivateStream, StreamRef};
 use crate::operations::own_sum::OwnKernels;
@@ -31,6 +32,7 @@ use crate::os::clock::{self, Timestamp};
 use crate::os::fork::Process;
 use crate::os::host;
 use crate::os::mutex::{lock, try_lock};
+use crate::types::agreement::briefly;
 use crate::types::differences::Differences;
 use crate::types::digest::Digest;
 use crate::types::error::{Error, Result};
@@ -55,11 +57,29 @@ pub(crate) struct CommParams {
     pub variables: Variables,
 }
 
-/// Where to send the outcome, or `None` if a future has begun to wait.
+impl CommParams {
+    pub(crate) fn name(&self) -> Option<String> {
+        let given = (self.name.as_ref()).map(|name| name.to_string_lossy().into_owned());
+        let parts = given.into_iter().chain(self.settings.axes.clone());
+        parts.reduce(|given, axes| format!("{given}/{axes}"))
+    }
+
+    /// What errors call the communicator.
+    pub(crate) fn title(&self) -> String {
+        match (self.name(), self.identity) {
+            (Some(name), _) => format!("{name:?}"),
+            (None, Some(identity)) => format!("{:016x}", identity.value() as u64),
+            (None, None) => "from other code".into(),
+        }
+    }
+}
+
+/// Where to send the outcome, or `None` if a future has begun to wait or the channel wants a look.
 pub(crate) type PollRequest = Option<Sender<DriverResult<()>>>;
 
-/// The pending futures, by their markers and then their own numbers.
-pub(crate) type Awaited = BTreeMap<(u64, usize), Waker>;
+/// The pending futures, by their markers and then their own numbers. Each has the number of its
+/// confirmation, once that has begun.
+pub(crate) type Awaited = BTreeMap<(u64, usize), (Waker, u64)>;
 
 // Every call writes here, so it shares no cache line with the rank of another thread.
 #[repr(align(128))]
@@ -70,6 +90,9 @@ pub(crate) struct CommState {
     pub process: Process,
     /// What `feature::Features` finds here. It has no type yet, since features know this one.
     pub features: AssertUnwindSafe<Box<dyn Any + Send + Sync>>,
+    /// Memory has been registered, so the ranks must compare where their buffers lie.
+    pub has_registered: AtomicBool,
+    pub channel: AssertUnwindSafe<Channel>,
     pub history: History,
     pub progress: Progress,
     /// To the thread that polls the progress.
@@ -117,7 +140,7 @@ impl CommState {
     /// `handle` is a ready communicator with this rank and size on `context`'s GPU. No other code
     /// uses it while a call of ours runs, and unless it is borrowed no other code ends it.
     pub(crate) unsafe fn new(
-        params: CommParams,
+        (params, channel): (CommParams, Channel),
         context: Arc<CudaContext>,
         handle: CommRef<'_>,
         (rank, size): (usize, usize),
@@ -148,6 +171,8 @@ impl CommState {
             health: params.resources.add_member(),
             process: Process::current(),
             features: AssertUnwindSafe(Box::new(())),
+            has_registered: AtomicBool::new(false),
+            channel: AssertUnwindSafe(channel),
             history: History::new(size),
             poll_requests: OnceCell::new(),
             host_scratch: Mutex::new(host_scratch),
@@ -226,12 +251,6 @@ impl CommState {
         }
     }
 
-    pub(crate) fn name(&self) -> Option<String> {
-        let given = (self.params.name.as_ref()).map(|name| name.to_string_lossy().into_owned());
-        let parts = given.into_iter().chain(self.params.settings.axes.clone());
-        parts.reduce(|given, axes| format!("{given}/{axes}"))
-    }
-
     /// This rank's number in the communicator that the job began with.
     pub(crate) fn world_rank(&self) -> usize {
         self.params.settings.world_rank.unwrap_or(self.rank)
@@ -240,16 +259,18 @@ impl CommState {
     /// Adds to a failure where and when it was seen, and what may explain it.
     #[cold]
     pub(crate) fn annotate(&self, error: Error) -> Error {
+        let dead = matches!(error, Error::Nccl { .. }).then(|| self.channel.dead_ranks());
+        let error = match dead.filter(|dead| !dead.is_empty()) {
+            Some(dead) => error.with_line("ended without closing it: ", &briefly(&dead)),
+            None => error,
+        };
         self.locate(error.fatal()).quoting(&self.params.differences)
     }
 
     /// Adds only where and when, for an error that the communicator survives.
     #[cold]
     pub(crate) fn locate(&self, error: Error) -> Error {
-        let name = self
-            .name()
-            .map_or_else(|| self.id(), |name| format!("{name:?}"));
-        let world_rank = self.world_rank();
+        let (name, world_rank) = (self.params.title(), self.world_rank());
         let place = format!(
             "communicator {name}, rank {} (world rank {world_rank}), host {}, {}",
             self.rank,

@@ -5,8 +5,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Mutex, Once};
 
-use super::totals::Totals;
-use crate::operations::signature::Signature;
+use crate::operations::signature::{Peers, Signature};
 use crate::os::clock::Timestamp;
 use crate::os::mutex::lock;
 
@@ -36,11 +35,29 @@ impl fmt::Display for Record {
     }
 }
 
+/// For each peer, the sends to it and the receives from it. `None` once one was in a graph.
+pub(crate) type Messages = Option<Vec<[u64; 2]>>;
+
 struct Ring {
     /// The oldest comes first.
     records: VecDeque<Record>,
     calls: u64,
-    totals: Totals,
+    collectives: u64,
+    messages: Messages,
+}
+
+impl Ring {
+    #[inline(always)]
+    fn count(&mut self, signature: &Signature, calls: i64) {
+        let add = |count: &mut u64| *count = count.wrapping_add_signed(calls);
+        add(&mut self.calls);
+        if signature.is_collective() {
+            add(&mut self.collectives);
+        } else if let Some(messages) = &mut self.messages {
+            (signature.sends().into_iter()).for_each(|(peer, _)| add(&mut messages[peer][0]));
+            (signature.receives().into_iter()).for_each(|(peer, _)| add(&mut messages[peer][1]));
+        }
+    }
 }
 
 pub(crate) struct History {
@@ -57,7 +74,8 @@ impl History {
         let ring = Ring {
             records: VecDeque::with_capacity(CAPACITY),
             calls: 0,
-            totals: Totals::new(ranks),
+            collectives: 0,
+            messages: Some(vec![[0; 2]; ranks]),
         };
         Self {
             ring: Mutex::new(ring),
@@ -75,8 +93,7 @@ impl History {
         joins_group: bool,
     ) -> u64 {
         let ring = &mut *lock(&self.ring);
-        ring.calls += 1;
-        ring.totals.add(signature, 1);
+        ring.count(signature, 1);
         let previous = joins_group.then(|| ring.records.back()).flatten();
         let group = previous.map_or(ring.calls, |previous| previous.group);
         if ring.records.len() == CAPACITY {
@@ -84,7 +101,7 @@ impl History {
         }
         ring.records.push_back(Record {
             sequence: ring.calls,
-            collectives: ring.totals.collectives,
+            collectives: ring.collectives,
             group,
             time: Timestamp::recent(),
             signature: *signature,
@@ -96,23 +113,36 @@ impl History {
     /// Removes the newest call, which was refused. The other ranks will not count it.
     pub(crate) fn pop(&self, signature: &Signature) {
         let ring = &mut *lock(&self.ring);
-        ring.calls -= 1;
-        ring.totals.add(signature, -1);
+        ring.count(signature, -1);
         ring.records.pop_back();
     }
 
     /// A message is in a graph, whose replays are not counted.
     pub(crate) fn stop_counting_messages(&self) {
-        lock(&self.ring).totals.messages = None;
+        lock(&self.ring).messages = None;
     }
 
-    pub(crate) fn totals(&self) -> Totals {
-        lock(&self.ring).totals.clone()
-    }
-
-    /// The recent calls, and the totals up to the last of them.
-    pub(crate) fn snapshot(&self) -> (Vec<Record>, Totals) {
+    /// Whether a call from that one on is made with `peer`.
+    pub(crate) fn involves(&self, sequence: u64, peer: usize) -> bool {
         let ring = lock(&self.ring);
-        (ring.records.iter().copied().collect(), ring.totals.clone())
+        let mut later = ring
+            .records
+            .iter()
+            .rev()
+            .take_while(|call| call.sequence >= sequence);
+        later.any(|call| match call.signature.peers {
+            Peers::All | Peers::Root(_) | Peers::Unknown => true,
+            Peers::To(other) | Peers::From(other) | Peers::OneSided(other) => other == peer,
+            Peers::Exchange { to, from, .. } => to == peer || from == peer,
+        })
+    }
+
+    /// The recent calls, and the messages up to the last of them.
+    pub(crate) fn snapshot(&self) -> (Vec<Record>, Messages) {
+        let ring = lock(&self.ring);
+        (
+            ring.records.iter().copied().collect(),
+            ring.messages.clone(),
+        )
     }
 }

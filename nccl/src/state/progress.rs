@@ -4,13 +4,14 @@
 //! never held across a driver call, since any of those can block behind a full launch queue.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
 use smallvec::SmallVec;
 
+use crate::control::Unfinished;
 use crate::ffi::cuda::{DriverResult, Event, SharedEvent, StreamId, StreamRef, beside_captures};
 use crate::os::clock::Moment;
 use crate::os::mutex::lock;
@@ -33,6 +34,8 @@ struct Marker {
     stream: Option<StreamId>,
     /// The first call of its launch, unless that was refused.
     sequence: Option<u64>,
+    /// The launch's place among those of its GPU.
+    ticket: u64,
     has_deadline: bool,
 }
 
@@ -76,6 +79,9 @@ pub(crate) struct Progress {
     markers: Mutex<Markers>,
     /// The call that a thread is launching, or 0.
     launching: AtomicU64,
+    ticket: AtomicU64,
+    /// The last of the program's threads to launch.
+    launcher: AtomicUsize,
     /// That thread is a helper, for which the program waits under the deadline.
     is_on_helper: AtomicBool,
     /// A framework captured calls, and may replay them unseen.
@@ -98,14 +104,26 @@ impl Progress {
         self.has_deadline.store(has_deadline, Ordering::Relaxed);
         self.is_on_helper.store(is_on_helper, Ordering::Relaxed);
         self.launching.store(sequence, Ordering::Relaxed);
+        if !is_on_helper {
+            self.launcher.store(this_thread(), Ordering::Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_ticket(&self, ticket: u64) {
+        self.ticket.store(ticket, Ordering::Relaxed);
+    }
+
+    pub(crate) fn was_launched_by_this_thread(&self) -> bool {
+        self.launcher.load(Ordering::Relaxed) == this_thread()
     }
 
     pub(crate) fn leave_launch(&self) {
-        self.launching.store(0, Ordering::Relaxed);
+        self.launching.store(0, Ordering::Release);
     }
 
     fn launching_call(&self) -> Option<u64> {
-        Some(self.launching.load(Ordering::Relaxed)).filter(|&call| call != 0)
+        Some(self.launching.load(Ordering::Acquire)).filter(|&call| call != 0)
     }
 
     pub(crate) fn is_launching(&self) -> bool {
@@ -121,9 +139,13 @@ impl Progress {
         self.is_captured.store(true, Ordering::Relaxed);
     }
 
+    pub(crate) fn is_captured(&self) -> bool {
+        self.is_captured.load(Ordering::Relaxed)
+    }
+
     /// Whether no call can be running. It does not ask the driver, so it errs towards `false`.
     pub(crate) fn is_idle(&self) -> bool {
-        self.unfinished_call().is_none() && !self.is_captured.load(Ordering::Relaxed)
+        self.unfinished_call().is_none() && !self.is_captured()
     }
 
     pub(crate) fn placed(&self) -> u64 {
@@ -146,6 +168,29 @@ impl Progress {
     pub(crate) fn unfinished_call(&self) -> Option<u64> {
         let launching = self.launching_call();
         lock(&self.markers).marked_call().or(launching)
+    }
+
+    /// As of the last refresh.
+    pub(crate) fn unfinished(&self) -> Unfinished {
+        let (is_launching, markers) = (self.is_launching(), lock(&self.markers));
+        let oldest = markers.pending.iter().find(|it| it.sequence.is_some());
+        Unfinished {
+            oldest: oldest.map(|marker| marker.ticket),
+            is_launching,
+            is_overtaken: false,
+        }
+    }
+
+    /// Whether a launch has finished although an earlier marker, on another stream, has not fired.
+    pub(crate) fn is_overtaken(&self) -> DriverResult<bool> {
+        let (markers, mut firsts) = (lock(&self.markers), Vec::new());
+        for (number, marker) in (markers.passed + 1..).zip(&markers.pending) {
+            if marker.sequence.is_some() && firsts.iter().all(|&(it, _)| it != marker.stream) {
+                firsts.push((marker.stream, number));
+            }
+        }
+        drop(markers);
+        (firsts.into_iter()).try_fold(false, |any, (_, number)| Ok(any || self.has_fired(number)?))
     }
 
     /// A pending marker on `stream` that was recorded after marker `earlier` was the newest.
@@ -229,6 +274,7 @@ impl Progress {
             is_lent: lent.is_some(),
             stream,
             sequence,
+            ticket: self.ticket.load(Ordering::Relaxed),
             has_deadline: self.has_deadline.load(Ordering::Relaxed),
         });
         match (markers.streams.iter_mut()).find(|(kept, _)| Arc::ptr_eq(kept, keep)) {
@@ -264,6 +310,7 @@ impl Progress {
             is_lent: false,
             stream: None,
             sequence: None,
+            ticket: 0,
             has_deadline,
         };
         Ok(lock(&self.markers).push(marker))
@@ -304,6 +351,15 @@ impl Progress {
         beside_captures(|| event.get().has_fired())
     }
 
+    /// Takes note of a marker that has fired, if all before it are in its stream.
+    pub(crate) fn pass_fired(&self, marker: u64) -> bool {
+        let is_in_run = (self.oldest_run()).is_none_or(|(first, len)| marker < first + len as u64);
+        if is_in_run {
+            self.pass(marker);
+        }
+        is_in_run
+    }
+
     /// Takes note of the markers that have fired.
     pub(super) fn refresh(&self) -> DriverResult<()> {
         while let Some((first, len)) = self.oldest_run() {
@@ -339,6 +395,13 @@ impl Progress {
         drop(guard);
         drop(streams);
     }
+}
+
+/// A number that no other living thread has.
+#[inline(always)]
+fn this_thread() -> usize {
+    thread_local!(static BYTE: u8 = const { 0 });
+    BYTE.with(|byte| std::ptr::from_ref(byte).addr())
 }
 
 /// Bisects `len` events that fire in order, trying the last one first.

@@ -4,7 +4,6 @@ use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Mutex};
 
 use super::health::{HealthCell, Teardown};
-use super::peer_aborts::PeerAbortFile;
 use crate::os::mutex::lock;
 use crate::types::error::Error;
 
@@ -13,17 +12,15 @@ use crate::types::error::Error;
 pub(crate) struct SharedResources {
     /// Held across every NCCL call on a member, so take it with the deadline.
     pub handle_lock: Mutex<()>,
-    pub peer_aborts: Option<PeerAbortFile>,
     /// Which of the members' features have a part in every launch.
     pub joined: AtomicU8,
     members: Mutex<Vec<Arc<HealthCell>>>,
 }
 
 impl SharedResources {
-    pub(crate) fn new(peer_aborts: Option<PeerAbortFile>) -> Arc<Self> {
+    pub(crate) fn new() -> Arc<Self> {
         Arc::new(Self {
             handle_lock: Mutex::default(),
-            peer_aborts,
             joined: AtomicU8::new(0),
             members: Mutex::default(),
         })

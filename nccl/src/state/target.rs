@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::comm_state::CommState;
+use crate::control::Label;
 use crate::ffi::cuda::{DriverResult, PrivateStream, StreamRef};
 use crate::types::error::{Error, Result};
 use crate::workarounds::Fault;
@@ -19,6 +20,7 @@ pub(crate) struct StreamTarget {
     /// Messages are given to NCCL as they are.
     pub is_zero_copy: bool,
     pub has_deadline: bool,
+    pub label: Option<Arc<Label>>,
     /// The stream that this crate is capturing, if the calls go into one of its graphs.
     pub recording: Option<Arc<PrivateStream>>,
 }
@@ -29,6 +31,7 @@ impl StreamTarget {
             && Arc::ptr_eq(&self.cudarc_stream, &other.cudarc_stream)
             && (self.raw_stream, self.may_capture) == (other.raw_stream, other.may_capture)
             && (self.is_zero_copy, self.has_deadline) == (other.is_zero_copy, other.has_deadline)
+            && self.label == other.label
             && self.recording.is_some() == other.recording.is_some()
     }
 

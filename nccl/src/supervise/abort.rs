@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::history_file::{self, Messages};
 use super::{diagnosis, registry};
+use crate::control::FailureKind;
 use crate::feature::Features;
 use crate::ffi::comm::OwnedComm;
 use crate::ffi::cuda;
@@ -17,7 +18,6 @@ use crate::os::mutex::{lock, try_lock};
 use crate::os::{exit, helper};
 use crate::state::comm_state::{CommState, HandleGuard};
 use crate::state::health::Teardown;
-use crate::state::peer_aborts::NoticeKind;
 use crate::types::error::{Error, Result};
 
 /// How long a caller waits for an abort, which usually takes half a second.
@@ -30,9 +30,20 @@ pub(crate) fn mark_failed(state: &CommState, cause: &Error) {
     note_failure(state, cause).log();
 }
 
+/// As [`mark_failed`], when its buffers may already hold garbage.
+#[cold]
+pub(crate) fn mark_cancelled(state: &CommState, cause: &Error) {
+    let reason = diagnosis::headline(cause);
+    (state.channel).fail(FailureKind::Aborted, state.rank, &reason, true);
+    mark_failed(state, cause);
+}
+
 /// It logs nothing, since that can block on a full pipe.
 fn note_failure(state: &CommState, cause: &Error) -> Messages {
     state.progress.end_idling();
+    if !is_harmless(state) {
+        report(state, cause);
+    }
     let (cause, mut messages) = (&state.annotate(cause.clone()), Messages::default());
     if state.health.get().teardown() != Teardown::Finished && state.params.resources.fail(cause) {
         let level = match cause {
@@ -53,20 +64,29 @@ fn note_failure(state: &CommState, cause: &Error) -> Messages {
     messages
 }
 
-/// Marks the communicator failed if another rank on this host has cancelled its kernels, or has left
-/// it waiting.
-pub(super) fn notice_peer_abort(state: &CommState) {
-    let notice = (state.params.resources.peer_aborts.as_ref()).and_then(|file| file.worst());
-    if notice.is_some() {
-        state.progress.end_idling();
-    }
-    if state.health.get().failure().is_some() {
+/// Whether an abort would cancel nothing. To the other ranks this one then only leaves.
+fn is_harmless(state: &CommState) -> bool {
+    state.progress.is_idle() && !state.params.resources.is_shared()
+}
+
+/// Tells the other ranks, unless they know of an earlier failure.
+pub(super) fn report(state: &CommState, cause: &Error) {
+    let by = match cause {
+        Error::Aborted { by, .. } if *by < state.size => *by,
+        _ => state.rank,
+    };
+    (state.channel).fail(FailureKind::Aborted, by, &diagnosis::headline(cause), false);
+}
+
+/// Marks the communicator failed if the channel has, unless it can still be shrunk.
+pub(super) fn notice_failure(state: &CommState, operation: &'static str) {
+    let Some(failure) = state.channel.failure() else {
         return;
-    }
-    let notice = notice.filter(|notice| notice.kind == NoticeKind::Aborted);
-    let aborted = notice.map(|notice| diagnosis::of_notice(state, notice));
-    if let Some(cause) = aborted.or_else(|| diagnosis::deserted(state)) {
-        mark_failed(state, &cause);
+    };
+    state.progress.end_idling();
+    let can_shrink = matches!(failure.kind, FailureKind::Died | FailureKind::Revoked);
+    if !can_shrink && state.health.get().failure().is_none() {
+        mark_failed(state, &diagnosis::of_failure(state, operation, failure));
     }
 }
 
@@ -75,12 +95,40 @@ pub(crate) fn abort(state: &Arc<CommState>, cause: Error) -> Error {
     abort_all(&[state], cause, ABORT_TIMEOUT)
 }
 
-/// Aborts all at once, since one's abort can wait for another's kernel. Waits for those that this
-/// call began, and returns `cause`.
+/// As [`abort_unasked`], for a `cause` that goes to the program. It also aborts the communicators whose
+/// failure led to that, since their kernels hold these up.
 pub(crate) fn abort_all(states: &[&Arc<CommState>], cause: Error, timeout: Duration) -> Error {
     if !states.iter().all(|state| state.process.is_current()) {
         return cause;
     }
+    let mut first = registry::all();
+    first.retain(|other| {
+        states
+            .iter()
+            .any(|state| state.channel.follows(&other.channel))
+    });
+    for state in &first {
+        notice_failure(state, ABORT);
+        state.channel.note_told();
+        abort_unasked(&[state], cause.clone(), Duration::ZERO);
+    }
+    states.iter().for_each(|state| state.channel.note_told());
+    revealed(abort_unasked(states, cause, timeout))
+}
+
+/// A mismatch is the error that a program matches on, even if another thread heard of it first.
+fn revealed(error: Error) -> Error {
+    match &error {
+        Error::Dead { cause, .. } if matches!(**cause, Error::Mismatch { .. }) => {
+            Error::clone(cause)
+        }
+        _ => error,
+    }
+}
+
+/// Aborts all at once, since one's abort can wait for another's kernel. Waits for those that this
+/// call began, and returns `cause`.
+pub(super) fn abort_unasked(states: &[&Arc<CommState>], cause: Error, timeout: Duration) -> Error {
     let cause = (states.iter()).fold(cause, |cause, state| state.annotate(cause));
     let messages = Vec::from_iter(states.iter().map(|state| note_failure(state, &cause)));
     let begun = Vec::from_iter(states.iter().filter(|state| begin(state, timeout)));
@@ -94,6 +142,7 @@ pub(crate) fn abort_all(states: &[&Arc<CommState>], cause: Error, timeout: Durat
 pub(crate) fn abort_because(state: &Arc<CommState>, reason: &str) {
     let (by, reason) = (state.rank, reason.into());
     if state.process.is_current() {
+        note_own_choice(state);
         let messages = note_failure(state, &Error::Aborted { by, reason });
         begin(state, ABORT_TIMEOUT);
         messages.log();
@@ -101,14 +150,23 @@ pub(crate) fn abort_because(state: &Arc<CommState>, reason: &str) {
     }
 }
 
+/// The thread that launches knows of a cancel only if it is the one that asks for it.
+pub(super) fn note_own_choice(state: &CommState) {
+    if state.progress.was_launched_by_this_thread() {
+        state.channel.note_told();
+    }
+}
+
 /// Passes `checked` on. If it reports the communicator's death, its kernels are cancelled first.
 #[inline(always)]
 pub(crate) fn abort_if_dead(state: &Arc<CommState>, checked: Result<()>) -> Result<()> {
     let Err(error) = checked else { return Ok(()) };
-    if let Error::Dead { cause, .. } = &error {
-        abort(state, Error::clone(cause));
+    match &error {
+        Error::Dead { cause, .. } => drop(abort(state, Error::clone(cause))),
+        Error::Revoked { .. } => state.channel.note_told(),
+        _ => {}
     }
-    Err(error)
+    Err(revealed(error))
 }
 
 /// Returns whether this call was the one to begin it.
@@ -161,30 +219,47 @@ fn outlive_kernels(state: Arc<CommState>) {
 pub(crate) struct PendingAbort<'s> {
     state: &'s CommState,
     handle: Option<OwnedComm>,
+    is_harmless: bool,
 }
 
 impl<'s> PendingAbort<'s> {
-    /// Also warns the ranks on this host.
     pub(crate) fn new(state: &'s CommState, guard: &mut HandleGuard<'_>) -> Self {
-        let (handle, resources) = (state.take_handle(guard, ABORT), &state.params.resources);
-        if let (Some(_), Some(file)) = (&handle, &resources.peer_aborts) {
-            let kind = match state.progress.is_idle() && !resources.is_shared() {
-                true => NoticeKind::Left,
-                false => NoticeKind::Aborted,
-            };
-            let reason = match state.health.get().failure().map(Arc::as_ref) {
-                Some(Error::Aborted { by, reason }) if *by == state.rank => reason.clone(),
-                cause => cause.map_or_else(String::new, Error::to_string),
-            };
-            file.post(kind, state.rank, &reason);
+        let handle = state.take_handle(guard, ABORT);
+        Self {
+            state,
+            handle,
+            is_harmless: is_harmless(state),
         }
-        Self { state, handle }
     }
 
+    /// Tells first, and cancels second.
     pub(crate) fn run(self) {
-        let Some(handle) = self.handle else { return };
-        let _ = cuda::bind(&self.state.context);
-        Features::cancel(self.state);
-        handle.abort();
+        let (state, resources) = (self.state, &self.state.params.resources);
+        let (by, reason) = (
+            state.rank,
+            "NCCL reported a failure while it was closed".into(),
+        );
+        let cause = (state.health.get().failure())
+            .map_or(Error::Aborted { by, reason }, |it| Error::clone(it));
+        let reason = diagnosis::headline(&cause);
+        if self.is_harmless {
+            state.channel.leave(Some(&reason), true);
+        } else {
+            report(state, &cause);
+            // NCCL has one abort flag for all that share resources.
+            for other in registry::all() {
+                if Arc::ptr_eq(&other.params.resources, resources) && !std::ptr::eq(&*other, state)
+                {
+                    (other.channel).fail(FailureKind::Aborted, other.rank, &reason, true);
+                }
+            }
+            state.channel.before_cancel();
+        }
+        if let Some(handle) = self.handle {
+            let _ = cuda::bind(&state.context);
+            Features::cancel(state);
+            handle.abort();
+        }
+        state.channel.close();
     }
 }

@@ -20,6 +20,8 @@ use crate::types::error::{Error, Result};
 
 const CLOSE: &str = "close";
 
+const LEFT: &str = "it left, by dropping or closing its `Comm`, without making a call that this rank waits \
+    for. See why that rank returned early";
 /// How long a call that had no deadline may still take.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -51,19 +53,12 @@ pub(crate) fn close(state: &Arc<CommState>, timeout: Option<Duration>) -> Result
         (state.health).wait_for_teardown(Deadline::after(Some(ABORT_TIMEOUT)));
         return state.require_alive(CLOSE);
     }
-    if let Some(file) = state
-        .params
-        .resources
-        .peer_aborts
-        .as_ref()
-        .filter(|_| state.size > 1)
-    {
-        file.post_closed(&state.id(), state.rank, &state.history.totals().to_text());
-    }
+    state.channel.leave(Some(LEFT), false);
     let timeout = timeout.into_iter().chain(state.timeout()).min();
     let own = Arc::clone(state);
     let destroyed = helper::run(Deadline::after(timeout), move || {
         let outcome = destroy(&own);
+        own.channel.close();
         lock(&own.host_scratch).release(false);
         exit::unless_exiting(|| Features::release(&own));
         (own.health).advance_teardown(Teardown::Running, Teardown::Finished);

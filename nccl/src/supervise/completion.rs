@@ -64,7 +64,7 @@ impl Future for Completion {
         let Self { wait, key } = &mut *self;
         let key = key.get_or_insert_with(|| (wait.marker, NUMBERS.fetch_add(1, Ordering::Relaxed)));
         let waker = context.waker().clone();
-        let earlier = lock(&wait.state.awaited).insert(*key, waker);
+        let earlier = lock(&wait.state.awaited).insert(*key, (waker, wait.confirmation()));
         if let (None, Some(requests)) = (earlier, wait.state.poll_requests.get()) {
             drop(requests.try_send(None));
         }

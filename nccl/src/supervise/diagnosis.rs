@@ -1,18 +1,16 @@
 //! What a user is told when the deadline passes, or a peer gives up.
 
-use std::cell::LazyCell;
 use std::time::Duration;
 
+use crate::control::{Failure, FailureKind};
 use crate::feature::Features;
 use crate::state::comm_state::CommState;
 use crate::state::history::Record;
-use crate::state::peer_aborts::Notice;
+use crate::types::agreement::briefly;
 use crate::types::error::Error;
 
 const CALLS_BEFORE: usize = 5;
-
-/// How long work may stand still after a rank has left, before that counts as the reason.
-pub(super) const AFTER_A_RANK_LEFT: Duration = Duration::from_secs(1);
+const HEADLINE_CHARS: usize = 400;
 
 /// The oldest unfinished call in words, and its place in `records` if it is still there.
 fn stuck_call(state: &CommState, records: &[Record]) -> Option<(String, Option<usize>)> {
@@ -31,31 +29,62 @@ fn stuck_call(state: &CommState, records: &[Record]) -> Option<(String, Option<u
     Some((text, position))
 }
 
-/// Another rank's abort, with what this one was doing.
-pub(super) fn of_notice(state: &CommState, Notice { rank, reason, .. }: Notice) -> Error {
-    aborted_by(state, rank, reason)
+/// What the other ranks are told of an error.
+pub(crate) fn headline(error: &Error) -> String {
+    let text = match error {
+        Error::Aborted { reason, .. } => reason.clone(),
+        Error::Dead { cause, .. } => return headline(cause),
+        _ => error.to_string(),
+    };
+    (text.chars().take_while(|&c| c != '\n').take(HEADLINE_CHARS)).collect()
 }
 
-fn aborted_by(state: &CommState, by: usize, mut reason: String) -> Error {
-    if let Some((call, _)) = stuck_call(state, &state.history.snapshot().0) {
-        reason += &format!("\n  rank {} was in {call}", state.rank);
+/// What the channel has heard, with what this rank was doing.
+pub(crate) fn of_failure(state: &CommState, operation: &'static str, failure: Failure) -> Error {
+    let (origin, by, cause) = (state.origin(operation), failure.rank, failure.cause);
+    let own = stuck_call(state, &state.history.snapshot().0);
+    let own = own.map_or_else(String::new, |(call, _)| {
+        format!("\n  rank {} was in {call}", state.rank)
+    });
+    match failure.kind {
+        FailureKind::Revoked => Error::Revoked { origin, by },
+        FailureKind::Mismatch(_) => Error::Mismatch {
+            origin,
+            calls: cause.reason,
+        },
+        FailureKind::Died | FailureKind::Aborted => Error::Aborted {
+            by,
+            reason: cause.reason + &own,
+        },
+        FailureKind::Followed => Error::Spoiled {
+            origin,
+            communicator: cause.communicator,
+            world_rank: cause.world_rank,
+            reason: cause.reason + &own,
+        },
     }
-    Error::Aborted { by, reason }
 }
 
-/// The failure, if the work stands still and a rank on this host has closed without doing its part.
-pub(super) fn deserted(state: &CommState) -> Option<Error> {
-    let file = state.params.resources.peer_aborts.as_ref()?;
-    state
-        .progress
-        .stalled_for()
-        .filter(|&time| time >= AFTER_A_RANK_LEFT)?;
-    let totals = LazyCell::new(|| state.history.totals());
-    let is_awaited = |peer: (usize, &str)| totals.is_ahead_of(state.rank, peer);
-    let rank = file.find_closed(&state.id(), is_awaited)?;
-    let reason = "it left, by dropping or closing its `Comm`, without making a call that this rank \
-                  waits for. See why that rank returned early";
-    Some(aborted_by(state, rank, reason.into()))
+/// Has the channel fail if work that has `stalled` can never finish.
+pub(super) fn check_stall(state: &CommState, stalled: Option<Duration>, is_waiting: bool) {
+    let awaits = |rank| match state.progress.unfinished_call() {
+        Some(sequence) => state.history.involves(sequence, rank),
+        None => state.progress.is_captured(),
+    };
+    stalled.inspect(|&stalled| state.channel.check_stall(stalled, is_waiting, awaits));
+}
+
+fn laggards(state: &CommState) -> Option<String> {
+    match state.channel.laggards() {
+        (silent, _) if !silent.is_empty() => Some(format!(
+            "no answer from {}, which may be stopped or cut off",
+            briefly(&silent)
+        )),
+        (_, Some((_, rank))) => Some(format!(
+            "rank {rank} has made fewer collectives than this one"
+        )),
+        _ => None,
+    }
 }
 
 pub(crate) fn timeout(state: &CommState, operation: &'static str) -> Error {
@@ -78,6 +107,7 @@ pub(crate) fn timeout(state: &CommState, operation: &'static str) -> Error {
             .iter()
             .filter_map(|feature| feature.explain()),
     );
+    lines.extend(laggards(state));
     let before = &records[..position.unwrap_or(if is_stuck { 0 } else { records.len() })];
     if !before.is_empty() {
         lines.push("calls before it:".into());
@@ -119,9 +149,6 @@ fn advice(state: &CommState, stuck: Option<&Record>) -> Vec<String> {
         advice.push(
             "if one thread drives several ranks, put their calls in one `nccl::group`".into(),
         );
-    }
-    if !state.params.settings.check {
-        advice.push("set NCCL_RS_CHECK=1 to find ranks that make different calls".into());
     }
     advice.push(match &state.params.settings.history_dir {
         Some(dir) if !state.params.can_write_history => {

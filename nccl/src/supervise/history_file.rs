@@ -36,7 +36,7 @@ pub(crate) fn write(state: &CommState, dir: &Path, reason: &str) -> Result<PathB
         let action = format!("writing the call history to {}", path.display());
         Error::system(action, cause)
     };
-    let (first_unfinished, (records, totals)) =
+    let (first_unfinished, (records, messages)) =
         (state.progress.unfinished_call(), state.history.snapshot());
     let history = History {
         format: FORMAT.into(),
@@ -46,11 +46,11 @@ pub(crate) fn write(state: &CommState, dir: &Path, reason: &str) -> Result<PathB
         size: state.size,
         device: state.context.ordinal(),
         nccl_version: state.library.version().to_string(),
-        name: state.name(),
+        name: state.params.name(),
         world_rank: Some(state.world_rank()),
         host: Some(host::name()),
         time: Some(Timestamp::now().to_string()),
-        messages: totals.peers().map(Iterator::collect),
+        messages: messages.map(|all| (0..).zip(all).filter(|(_, it)| *it != [0; 2]).collect()),
         reason: reason.into(),
         first_unfinished,
         calls: records.iter().map(call).collect(),
@@ -77,12 +77,6 @@ pub(crate) fn save(state: &CommState, reason: &str) -> Messages {
     Messages(Vec::from_iter(message))
 }
 
-/// The file whose presence asks a communicator's other ranks for their histories.
-pub(crate) fn request_path(state: &CommState) -> Option<PathBuf> {
-    let dir = state.params.settings.history_dir.as_ref()?;
-    Some(dir.join(format!(".nccl-failed-{}", state.id())))
-}
-
 /// Saves the history of `failed` and of the process's other communicators, and asks its peers for
 /// theirs.
 pub(super) fn save_all(failed: &CommState, reason: &str) -> Messages {
@@ -98,8 +92,8 @@ pub(super) fn save_all(failed: &CommState, reason: &str) -> Messages {
     messages
         .0
         .extend(save_healthy(&reason, |other| !std::ptr::eq(other, failed)).0);
-    if let Some(path) = request_path(failed).filter(|_| failed.size > 1) {
-        let _ = fs::write(path, "");
+    if failed.params.settings.history_dir.is_some() {
+        failed.channel.ask_for_histories();
     }
     messages
 }

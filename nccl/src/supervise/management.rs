@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use super::abort::{ABORT_TIMEOUT, PendingAbort, abort, abort_all, notice_peer_abort};
+use super::abort::{
+    ABORT_TIMEOUT, PendingAbort, abort, abort_all, note_own_choice, notice_failure,
+};
 use super::diagnosis;
 use super::locking::lock_handle;
+use crate::control::FailureKind;
 use crate::feature::Features;
+use crate::operations::signature::Kind;
 use crate::os::deadline::Deadline;
 use crate::os::helper;
 use crate::state::comm_state::{CommState, HandleGuard};
-use crate::state::peer_aborts::NoticeKind;
+use crate::state::health::Health;
 use crate::types::error::{Error, Result};
 
 /// Runs `job`. If one of `states` dies or passes its deadline first, all are aborted and the job is
@@ -22,14 +26,27 @@ pub(crate) fn on_helper<T: Send + 'static>(
 ) -> Result<T> {
     let timeouts = states.iter().filter_map(|state| state.timeout());
     let deadline = Deadline::after(timeouts.min().filter(|_| has_deadline));
+    let needs_all_ranks = [Kind::Split, Kind::Grow, Kind::Suspend, Kind::Resume]
+        .map(Kind::name)
+        .contains(&operation);
     let failure = || {
         states.iter().find_map(|state| {
-            notice_peer_abort(state);
-            state
-                .health
-                .get()
+            match needs_all_ranks {
+                true => state
+                    .channel
+                    .check_stall(deadline.elapsed(), false, |_| true),
+                false => diagnosis::check_stall(state, state.progress.stalled_for(), false),
+            }
+            notice_failure(state, operation);
+            let health = state.health.get();
+            // A shrink or a revoke goes on without the dead.
+            let is_launching = state.progress.is_launching() && matches!(health, Health::Ready);
+            let died = state
+                .channel
                 .failure()
-                .map(|cause| Error::clone(cause))
+                .filter(|it| it.kind == FailureKind::Died && (needs_all_ranks || is_launching));
+            (health.failure().map(|cause| Error::clone(cause)))
+                .or_else(|| Some(diagnosis::of_failure(state, operation, died?)))
         })
     };
     let give_up = || deadline.has_passed() || failure().is_some();
@@ -88,21 +105,25 @@ pub(crate) fn revoke(state: &Arc<CommState>) -> Result<()> {
         if !state.health.revoke_in_nccl() {
             return state.require_alive(REVOKE);
         }
+        state.channel.before_cancel();
         Features::cancel(state);
         handle.revoke()?;
         await_worker(state, guard, REVOKE)
     })
 }
 
-/// Tells this host's waits to distrust their kernels, which must come before any is cancelled.
+/// Tells all ranks' waits to distrust their kernels, which must come before any is cancelled.
 pub(crate) fn mark_revoked(state: &CommState, operation: &'static str) -> Result<()> {
     state.require_alive(operation)?;
     require_sole_use(state, operation)?;
-    if state.health.revoke(state.rank)
-        && let Some(file) = &state.params.resources.peer_aborts
-    {
-        file.post(NoticeKind::Revoked, state.rank, "");
-    }
+    state.health.revoke(state.rank);
+    note_own_choice(state);
+    (state.channel).fail(
+        FailureKind::Revoked,
+        state.rank,
+        "the program revoked it",
+        false,
+    );
     // The stuck work is being dealt with.
     state.progress.restart_clock();
     Ok(())

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use super::abort::{ABORT_TIMEOUT, abort, abort_all};
+use super::abort::{ABORT_TIMEOUT, abort_unasked};
 use super::close::stop_idling;
 use super::wait::Wait;
 use crate::os::mutex::lock;
@@ -81,7 +81,7 @@ impl Scope {
         let cause = members.abort.clone();
         drop(members);
         if let Some(cause) = cause {
-            abort(state, cause);
+            abort_unasked(&[state], cause, ABORT_TIMEOUT);
         }
     }
 
@@ -177,6 +177,6 @@ impl Scope {
                 .filter_map(|member| member.state.upgrade()),
         );
         drop(members);
-        abort_all(&Vec::from_iter(&states), cause, ABORT_TIMEOUT);
+        abort_unasked(&Vec::from_iter(&states), cause, ABORT_TIMEOUT);
     }
 }

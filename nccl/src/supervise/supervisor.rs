@@ -46,17 +46,16 @@ fn supervise() {
 /// The thread that wakes them may be held up in the driver, or have ended.
 fn wake_futures(state: &Arc<CommState>) {
     let may_have_ended = |state: &CommState, marker| {
-        let notices = state.params.resources.peer_aborts.as_ref();
         state.progress.has_passed(marker)
             || !state.health.is_ready()
             || state.is_overdue()
-            || notices.is_some_and(|file| file.worst().is_some())
+            || state.channel.failure().is_some()
     };
     if awaited::first(&state.awaited).is_some_and(|(marker, _)| may_have_ended(state, marker)) {
         // A waker is the program's code, which may block.
         let state = Arc::clone(state);
         let wake =
-            move || awaited::wake_while(&state.awaited, |marker| may_have_ended(&state, marker));
+            move || awaited::wake_while(&state.awaited, |marker, _| may_have_ended(&state, marker));
         drop(helper::spawn("nccl-helper", wake));
     }
 }

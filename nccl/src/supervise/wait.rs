@@ -1,18 +1,19 @@
 //! Waiting for a communicator's work under its deadline.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::abort::{ABORT_TIMEOUT, abort, abort_all, abort_if_dead};
-use super::diagnosis::{self, AFTER_A_RANK_LEFT};
-use super::{polling, registry};
-use crate::feature::Features;
+use super::{diagnosis, polling, registry};
+use crate::control::FailureKind;
 use crate::ffi::cuda::{self, DriverResult};
 use crate::os::backoff::Backoff;
+use crate::os::clock::Moment;
+use crate::os::deadline::Deadline;
 use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
 use crate::state::health::{Health, Teardown};
-use crate::state::peer_aborts::{Notice, NoticeKind};
 use crate::state::settings::Watchdog;
 use crate::state::target::StreamTarget;
 use crate::types::error::{Error, Result};
@@ -22,7 +23,9 @@ const FAILURE_INTERVAL: Duration = Duration::from_millis(2);
 
 /// How long the news of another rank's abort or leaving is held back for this rank's abort. NCCL can
 /// keep that waiting for the other rank.
-const LATER_ABORT_TIMEOUT: Duration = Duration::from_millis(750);
+const LATER_ABORT_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long an error of NCCL's is held back for the news of what broke its connection.
+const CAUSE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Waits for all calls so far, and all else on `target`'s stream.
 ///
@@ -32,11 +35,16 @@ pub(crate) fn synchronize(target: &StreamTarget, operation: &'static str) -> Res
     let (state, stream) = (&target.state, target.stream());
     abort_if_dead(state, state.require_alive(operation))?;
     let mut wait = Wait::for_calls(state, operation);
-    if !state.progress.may_be_blocked() {
+    let may_be_blocked = state.progress.may_be_blocked();
+    if !may_be_blocked {
         target.refuse_capture(operation)?;
     }
+    wait.covers = Covers::Markers;
     wait.block()?;
-    target.refuse_capture(operation)?;
+    if may_be_blocked {
+        target.refuse_capture(operation)?;
+    }
+    wait.covers = Covers::Stream;
     if let Some(later) = state.progress.marker_since(wait.marker, stream.id()) {
         wait.marker = later;
     } else if stream.is_idle() != Ok(true) {
@@ -50,8 +58,8 @@ pub(crate) fn synchronize(target: &StreamTarget, operation: &'static str) -> Res
 pub(crate) fn status(state: &Arc<CommState>, operation: &'static str) -> Result<()> {
     state.require_same_process(operation)?;
     match check_health(state, operation) {
-        Ok(_) => state.require_ready(operation),
-        Err(error @ Error::Revoked { .. }) => Err(error),
+        Ok(()) => state.require_ready(operation),
+        Err(error @ Error::Revoked { .. }) => abort_if_dead(state, Err(error)),
         Err(error) => Err(abort(state, error)),
     }
 }
@@ -61,6 +69,20 @@ pub(crate) struct Wait {
     pub(super) state: Arc<CommState>,
     pub(super) marker: u64,
     operation: &'static str,
+    covers: Covers,
+    /// Once the markers have fired: the number of its confirmation, and when that began.
+    confirmation: AtomicU64,
+    confirming_since: OnceLock<Moment>,
+}
+
+/// What a wait answers for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Covers {
+    /// Nothing, since another wait follows.
+    Markers,
+    Calls,
+    /// Those, and what other communicators have put in its stream.
+    Stream,
 }
 
 /// An error, and the communicators that it aborts once somebody is there to receive it.
@@ -76,9 +98,17 @@ impl Failure {
             error => error,
         };
         let timeout = match cause {
-            Error::Aborted { .. } => timeout.min(LATER_ABORT_TIMEOUT),
+            Error::Aborted { .. } | Error::Spoiled { .. } | Error::Mismatch { .. } => {
+                timeout.min(LATER_ABORT_TIMEOUT)
+            }
             _ => timeout,
         };
+        if let Error::Revoked { .. } = self.error {
+            self.states
+                .iter()
+                .for_each(|state| state.channel.note_told());
+            return self.error;
+        }
         abort_all(&Vec::from_iter(&self.states), self.error, timeout)
     }
 }
@@ -94,6 +124,7 @@ impl Wait {
             .mark_stream(target.stream(), target.has_deadline);
         Ok(Self {
             marker: marker.map_err(|error| state.origin(operation).cuda(error))?,
+            covers: Covers::Stream,
             ..Self::for_calls(state, operation)
         })
     }
@@ -104,7 +135,32 @@ impl Wait {
             state: Arc::clone(state),
             marker: state.progress.placed(),
             operation,
+            covers: Covers::Calls,
+            confirmation: AtomicU64::new(0),
+            confirming_since: OnceLock::new(),
         }
+    }
+
+    /// It is 0 until the confirmation has begun.
+    pub(super) fn confirmation(&self) -> u64 {
+        self.confirmation.load(Ordering::Relaxed)
+    }
+
+    /// Whether a future with these numbers has reason to poll.
+    pub(super) fn may_have_ended(
+        state: &Arc<CommState>,
+        marker: u64,
+        confirmation: u64,
+        refreshed: DriverResult<()>,
+    ) -> bool {
+        let wait = Self {
+            marker,
+            covers: Covers::Markers,
+            ..Self::for_calls(state, "completion")
+        };
+        wait.judge(refreshed).map_or(true, |has_fired| {
+            has_fired && state.channel.has_confirmed(confirmation)
+        })
     }
 
     pub(crate) fn block(&self) -> Result<()> {
@@ -112,13 +168,22 @@ impl Wait {
         let (backoff, mut next_check) = (Backoff::spinning(), FAILURE_INTERVAL);
         // If this fails, so does the first poll.
         let _ = cuda::bind(&self.state.context);
+        let (progress, channel) = (&self.state.progress, &self.state.channel);
         loop {
-            let progress = &self.state.progress;
-            if progress.may_be_blocked()
-                || progress.has_fired(self.marker) != Ok(false)
-                || backoff.waited() >= next_check
-            {
-                if (self.poll()).map_err(|failure| failure.abort(ABORT_TIMEOUT))? {
+            let is_due = backoff.waited() >= next_check;
+            let outcome = if progress.has_passed(self.marker) {
+                (is_due || channel.has_confirmed(self.confirmation())).then(|| self.judge(Ok(())))
+            } else if is_due || progress.may_be_blocked() {
+                Some(self.poll())
+            } else {
+                match progress.has_fired(self.marker) {
+                    Ok(false) => None,
+                    Ok(true) if progress.pass_fired(self.marker) => Some(self.judge(Ok(()))),
+                    _ => Some(self.poll()),
+                }
+            };
+            if let Some(outcome) = outcome {
+                if outcome.map_err(|failure| failure.abort(ABORT_TIMEOUT))? {
                     return Ok(());
                 }
                 next_check = backoff.waited() + FAILURE_INTERVAL;
@@ -136,7 +201,7 @@ impl Wait {
     }
 
     /// As [`poll`](Self::poll), once the progress has been `refreshed`.
-    pub(super) fn judge(&self, refreshed: DriverResult<()>) -> Result<bool, Failure> {
+    fn judge(&self, refreshed: DriverResult<()>) -> Result<bool, Failure> {
         let (state, operation) = (&self.state, self.operation);
         let fatal = |error| Failure {
             error,
@@ -145,27 +210,23 @@ impl Wait {
         state.require_same_process(operation).map_err(fatal)?;
         // Cancelled kernels look like finished ones, so the reasons to doubt are read afterwards.
         let has_finished = state.progress.has_passed(self.marker);
-        let verified = verify(state, operation);
-        let rank_left = check_health(state, operation).map_err(|error| match error {
-            Error::Revoked { .. } => Failure {
-                error,
-                states: Box::default(),
-            },
-            _ => fatal(error),
-        })?;
+        let is_right = has_finished && self.is_confirmed();
+        if !has_finished {
+            let is_waiting = self.covers == Covers::Stream && !state.progress.has_marked_calls();
+            diagnosis::check_stall(state, state.progress.stalled_for(), is_waiting);
+        }
+        check_health(state, operation).map_err(fatal)?;
         refreshed.map_err(|error| fatal(state.origin(operation).cuda(error)))?;
-        verified.map_err(fatal)?;
-        let others = self.check_linked(has_finished)?;
-        if has_finished {
+        let others = self.check_linked(is_right && self.covers != Covers::Markers)?;
+        if is_right {
             return Ok(true);
         }
-        if let Some(notice) = rank_left
-            && state.progress.stalled_for() >= Some(AFTER_A_RANK_LEFT)
-        {
-            return Err(fatal(diagnosis::of_notice(state, notice)));
-        }
-        if let Some(error) = diagnosis::deserted(state) {
-            return Err(fatal(error));
+        if has_finished {
+            let waited = self.confirming_since.get_or_init(Moment::now).elapsed();
+            return match state.timeout().is_some_and(|timeout| waited >= timeout) {
+                true => Err(fatal(diagnosis::timeout(state, operation))),
+                false => Ok(false),
+            };
         }
         let overdue = overdue_on_same_gpu(state);
         let own = overdue.iter().find(|other| Arc::ptr_eq(other, state));
@@ -181,13 +242,22 @@ impl Wait {
         Err(Failure { error, states })
     }
 
+    /// Its markers have fired.
+    fn is_confirmed(&self) -> bool {
+        let (state, covers_stream) = (&self.state, self.covers == Covers::Stream);
+        self.covers == Covers::Markers
+            || (state.channel).confirm(&self.confirmation, covers_stream, || {
+                state.progress.unfinished()
+            })
+            || matches!(state.health.get(), Health::Closed { .. })
+    }
+
     /// The work is right only if the communicators that it is linked to are healthy. Returns those.
     fn check_linked(&self, has_finished: bool) -> Result<Vec<Arc<CommState>>, Failure> {
         let links = lock(&self.state.linked).clone();
         let others = Vec::from_iter(links.into_iter().map(|(other, _)| other));
         for other in &others {
-            let verified = verify(other, self.operation);
-            if let Err(error) = check_health(other, self.operation).and(verified) {
+            if let Err(error) = check_health(other, self.operation) {
                 let states = [Arc::clone(&self.state), Arc::clone(other)].into();
                 return Err(Failure { error, states });
             }
@@ -212,36 +282,42 @@ fn overdue_on_same_gpu(state: &Arc<CommState>) -> Vec<Arc<CommState>> {
     all
 }
 
-fn verify(state: &CommState, operation: &'static str) -> Result<()> {
-    (Features::of(state).iter()).try_for_each(|feature| feature.verify(state.origin(operation)))
-}
-
-/// Every known reason to distrust the communicator's results. A rank that left with no work in
-/// flight is not one, and is returned.
-fn check_health(state: &CommState, operation: &'static str) -> Result<Option<Notice>> {
-    let notice = (state.params.resources.peer_aborts.as_ref()).and_then(|file| file.worst());
-    if let Some(notice) = notice.as_ref().filter(|n| n.kind == NoticeKind::Revoked) {
-        state.health.revoke(notice.rank);
+/// Every known reason to distrust the communicator's results.
+fn check_health(state: &CommState, operation: &'static str) -> Result<()> {
+    let (failure, origin) = (state.channel.failure(), state.origin(operation));
+    if let Some(failure) = failure
+        .as_ref()
+        .filter(|it| it.kind == FailureKind::Revoked)
+    {
+        state.health.revoke(failure.rank);
     }
-    match (state.health.get(), notice) {
-        (Health::Closed { .. }, _) => Ok(None),
-        (Health::Dead { cause, .. }, _) => Err(Error::Dead {
-            origin: state.origin(operation),
-            cause,
-        }),
-        (_, Some(notice)) if notice.kind == NoticeKind::Aborted => {
-            Err(diagnosis::of_notice(state, notice))
-        }
-        (Health::Revoked { by, .. }, _) => Err(Error::Revoked {
-            origin: state.origin(operation),
-            by,
-        }),
-        (Health::Ready | Health::Suspended, rank_left) => {
+    match (state.health.get(), failure) {
+        (Health::Closed { .. }, _) => Ok(()),
+        (Health::Dead { cause, .. }, _) => Err(Error::Dead { origin, cause }),
+        (Health::Revoked { by, .. }, None) => Err(Error::Revoked { origin, by }),
+        (_, Some(failure)) => Err(diagnosis::of_failure(state, operation, failure)),
+        (Health::Ready | Health::Suspended, None) => {
             let guard = state.try_lock_handle();
             match guard.map(|guard| state.handle(&guard, operation)?.async_status()) {
-                Some(Err(error @ (Error::Nccl { .. } | Error::Dead { .. }))) => Err(error),
-                _ => Ok(rank_left),
+                Some(Err(error @ Error::Nccl { .. })) => {
+                    Err(first_cause(state, operation).unwrap_or(error))
+                }
+                Some(Err(error @ Error::Dead { .. })) => Err(error),
+                _ => Ok(()),
             }
+        }
+    }
+}
+
+/// NCCL says only that a connection broke. The channel can tell which rank broke it, and why.
+#[cold]
+fn first_cause(state: &CommState, operation: &'static str) -> Option<Error> {
+    let (backoff, deadline) = (Backoff::doubling(), Deadline::after(Some(CAUSE_TIMEOUT)));
+    loop {
+        diagnosis::check_stall(state, Some(Duration::MAX), false);
+        let failure = state.channel.failure();
+        if failure.is_some() || !backoff.pause_before(deadline) {
+            return failure.map(|failure| diagnosis::of_failure(state, operation, failure));
         }
     }
 }

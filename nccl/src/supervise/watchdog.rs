@@ -5,9 +5,10 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::abort::abort_all;
+use super::abort::{self, abort_unasked};
 use super::registry::{self, REACTION_TIME};
 use super::{diagnosis, history_file};
+use crate::control::FailureKind;
 use crate::os::{exit, helper};
 use crate::state::comm_state::CommState;
 use crate::state::health::Teardown;
@@ -38,19 +39,30 @@ pub(super) fn watch(all: &[Arc<CommState>], known: &[Weak<CommState>]) -> Vec<We
     stuck.into_iter().map(Arc::downgrade).collect()
 }
 
+/// Why a launch that is blocked will never return, unless some thread is dealing with that.
+fn hopeless(state: &CommState) -> Option<Error> {
+    let stalled = state.progress.stalled_for();
+    diagnosis::check_stall(state, stalled, false);
+    let is_unheard = state.health.get().teardown() == Teardown::NotStarted;
+    let failure = (state.channel.failure()).filter(|it| {
+        it.kind != FailureKind::Revoked && is_unheard && stalled >= Some(REACTION_TIME)
+    })?;
+    Some(diagnosis::of_failure(state, "the watchdog", failure))
+}
+
 fn is_stuck(state: &CommState) -> bool {
     let progress = &state.progress;
     let is_running = state.health.get().teardown() == Teardown::NotStarted;
     let has_work = progress.is_program_launching() || progress.has_marked_calls() && is_running;
     let is_late = |timeout| progress.late_for() >= Some(timeout + grace(timeout));
-    let is_hopeless = || progress.is_program_launching() && diagnosis::deserted(state).is_some();
+    let is_hopeless = || progress.is_program_launching() && hopeless(state).is_some();
     has_work
         && (state.timeout().is_some_and(is_late) || is_hopeless())
         && !registry::is_watchdog_paused()
 }
 
 fn act(state: &Arc<CommState>) {
-    let error = match diagnosis::deserted(state) {
+    let error = match hopeless(state) {
         Some(error) => state.annotate(error),
         None => diagnosis::timeout(state, "the watchdog"),
     };
@@ -71,11 +83,15 @@ fn act(state: &Arc<CommState>) {
     let message = format!("nccl: {error}{earlier}\n  The program {place}, so {consequence}.\n");
     // The stuck thread may hold the lock of the logger, stderr may be a full pipe, and a disk may hang.
     let (own, again) = (Arc::clone(state), Arc::clone(state));
-    helper::attempt(REACTION_TIME, move || report(&own, &message));
+    let last_words = (action == Watchdog::Exit).then(|| error.clone());
+    helper::attempt(REACTION_TIME, move || {
+        last_words.inspect(|error| abort::report(&own, error));
+        report(&own, &message)
+    });
     match action {
         Watchdog::Exit => exit::immediately(EXIT_STATUS),
         Watchdog::Abort => helper::attempt(REACTION_TIME, move || {
-            _ = abort_all(&[&again], error, Duration::ZERO)
+            _ = abort_unasked(&[&again], error, Duration::ZERO)
         }),
         Watchdog::Report | Watchdog::Off => {}
     }

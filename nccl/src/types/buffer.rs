@@ -49,6 +49,8 @@ pub struct Operand<'a> {
     /// Other calls may use the allocation meanwhile, and record the same events of cudarc's. Only a
     /// write to a whole allocation rules that out.
     pub(crate) shares_events: bool,
+    /// A digest of its tensors' lengths if it is a bucket, or else 0.
+    pub(crate) layout: u32,
 }
 
 /// The buffers of a call that takes any number.
@@ -111,6 +113,7 @@ impl<'a, T: Element> IntoInput<'a, T> for CudaView<'a, T> {
             len,
             data_type: T::DATA_TYPE,
             shares_events: true,
+            layout: 0,
         }
     }
 }
@@ -130,6 +133,7 @@ impl<'a, T: Element> IntoOutput<'a, T> for CudaViewMut<'a, T> {
             len,
             data_type: T::DATA_TYPE,
             shares_events: true,
+            layout: 0,
         }
     }
 }

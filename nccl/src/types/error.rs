@@ -242,8 +242,8 @@ pub enum Error {
     #[non_exhaustive]
     InvalidInput { origin: Origin, problem: String },
 
-    /// Checking mode found that the ranks made different calls. Collectives are then not launched.
-    /// A message is found out by the receiver's next wait, which aborts the communicator.
+    /// The ranks made different calls. A wait finds that, or the later rank's call does, and the
+    /// communicator is aborted. Checking mode finds collectives first, and only refuses them.
     #[error("{origin}: the ranks made different calls\n{calls}")]
     #[non_exhaustive]
     Mismatch { origin: Origin, calls: String },
@@ -253,10 +253,24 @@ pub enum Error {
     #[non_exhaustive]
     Timeout { origin: Origin, diagnosis: String },
 
-    /// This rank, or another on this host, aborted the communicator.
+    /// A rank aborted the communicator, or is no longer there for a call that needs it.
     #[error("rank {by} aborted the communicator: {reason}")]
     #[non_exhaustive]
     Aborted { by: usize, reason: String },
+
+    /// A call failed on another communicator, and this one's calls may have used its garbage, or
+    /// were stuck behind it. `world_rank` is where that first failure happened.
+    #[error(
+        "{origin}: its work follows a call on communicator {communicator}, which failed on world \
+         rank {world_rank}: {reason}"
+    )]
+    #[non_exhaustive]
+    Spoiled {
+        origin: Origin,
+        communicator: String,
+        world_rank: usize,
+        reason: String,
+    },
 
     /// The communicator failed earlier.
     #[error("{origin}: the communicator is dead: {cause}")]
@@ -292,7 +306,7 @@ impl Error {
     pub fn communicator_survived(&self) -> bool {
         match self {
             Self::Load(_) | Self::Launch(_) | Self::NoDriver { .. } | Self::NoGpu => false,
-            Self::Timeout { .. } | Self::Aborted { .. } => false,
+            Self::Timeout { .. } | Self::Aborted { .. } | Self::Spoiled { .. } => false,
             Self::Dead { .. } | Self::Revoked { .. } => false,
             Self::Cuda { origin, .. }
             | Self::Nccl { origin, .. }
@@ -337,6 +351,7 @@ impl Error {
             diagnosis: text, ..
         }
         | Self::Mismatch { calls: text, .. }
+        | Self::Spoiled { reason: text, .. }
         | Self::Aborted { reason: text, .. } = &mut self
             && !text.contains(start)
         {

@@ -70,6 +70,7 @@ impl RawBuffer {
             len: self.len,
             data_type: self.data_type,
             shares_events: false,
+            layout: 0,
         }
     }
 }

@@ -47,7 +47,7 @@ impl Profile {
             format: FORMAT.into(),
             version: VERSION,
             communicator: state.id(),
-            name: state.name(),
+            name: state.params.name(),
             rank: state.rank,
             size: state.size,
             world_rank: state.world_rank(),

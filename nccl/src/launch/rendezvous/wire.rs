@@ -8,7 +8,7 @@ use crate::types::launch_error::MissingRanks;
 use crate::types::unique_id::UniqueId;
 
 /// Eight letters, to be changed with anything that ranks tell each other, here or after they have met.
-pub(super) const PROTOCOL: &str = "proto-03";
+pub(super) const PROTOCOL: &str = "proto-04";
 
 pub(crate) const PADDED_BYTES: usize = 2048;
 

@@ -61,6 +61,13 @@ pub fn this_process() -> Result<Process> {
         .or_else(|why| refuse(Status::INVALID_USAGE, why))
 }
 
+pub fn address(process: Process) -> SocketAddrV4 {
+    SocketAddrV4::new(
+        Ipv4Addr::from_bits((process.socket >> 16) as u32),
+        process.socket as u16,
+    )
+}
+
 pub fn is_dead(process: Process) -> bool {
     lock(&PEERS).dead.contains(&process)
 }
@@ -130,11 +137,7 @@ fn link(to: Process) -> Option<Sender<Outgoing>> {
     }
     let open = || {
         let (sender, messages) = channel();
-        let address = SocketAddrV4::new(
-            Ipv4Addr::from_bits((to.socket >> 16) as u32),
-            to.socket as u16,
-        );
-        spawn("writer", move || match TcpStream::connect(address) {
+        spawn("writer", move || match TcpStream::connect(address(to)) {
             // After a failed write the reader decides, once it has seen the peer's last message.
             Ok(connection) => drop(write_messages(
                 connection,

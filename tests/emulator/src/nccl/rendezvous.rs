@@ -12,6 +12,8 @@ use crate::boundary::lock;
 use crate::settings::{SETTINGS, variable};
 
 pub const CHECK_IN: u64 = 0;
+/// Where the emulator's own fields begin in an id.
+const OWN: usize = 40;
 const MAGIC: u64 = u64::from_le_bytes(*b"emulated");
 
 #[derive(Clone, Copy)]
@@ -77,7 +79,15 @@ pub fn new_id() -> Result<UniqueId> {
     let (process, meeting) = (network::this_process()?, network::random());
     lock(&OPEN).insert(meeting, Arrivals::new());
     let mut id = [0; 128];
-    id[..32].copy_from_slice(&to_bytes(&[MAGIC, process.socket, process.token, meeting]));
+    // NCCL's begins with a `sockaddr_in`, which from 2.16 on follows a random number.
+    let (start, address) = (
+        if SETTINGS.version < 21600 { 0 } else { 8 },
+        network::address(process),
+    );
+    id[start..][..2].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
+    id[start + 2..][..2].copy_from_slice(&address.port().to_be_bytes());
+    id[start + 4..][..4].copy_from_slice(&address.ip().octets());
+    id[OWN..][..32].copy_from_slice(&to_bytes(&[MAGIC, process.socket, process.token, meeting]));
     Ok(UniqueId(id))
 }
 
@@ -118,7 +128,7 @@ pub fn check_in(message: Message) {
 
 /// Blocks until every rank has arrived.
 pub fn meet(comm: &Comm, id: UniqueId, rank: usize, size: usize) -> Result {
-    let [MAGIC, socket, token, meeting, ..] = to_words(&id.0)[..] else {
+    let [MAGIC, socket, token, meeting, ..] = to_words(&id.0[OWN..])[..] else {
         return refuse(
             Status::SYSTEM_ERROR,
             "the unique id did not come from ncclGetUniqueId",

@@ -1,0 +1,164 @@
+//! What the ranks must agree on in one call, and how it reads when they do not.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::word::Word;
+use crate::operations::signature::{Kind, Peers, Signature};
+use crate::types::digest::{Digest, mix};
+use crate::types::element::DataType;
+
+/// The program's name for what a call is for.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Label {
+    text: String,
+    digest: u64,
+}
+
+impl Label {
+    const SHOWN: usize = 200;
+
+    pub(crate) fn new(text: &str) -> Arc<Self> {
+        Arc::new(Self {
+            text: text.chars().take(Self::SHOWN).collect(),
+            digest: Digest::of(text.as_bytes()).short(),
+        })
+    }
+}
+
+/// Where a buffer lies among the memory that NCCL knows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Place {
+    #[default]
+    Plain,
+    /// At that byte, which only checking mode compares.
+    Registered(u64),
+    /// In the window of that number, and at that byte if the peers use the buffer.
+    Window(u32, Option<u64>),
+    /// Anywhere in either, for a message that is not copied.
+    Direct,
+}
+
+impl Place {
+    /// It is 0 for plain memory.
+    pub(crate) fn digest(self) -> u64 {
+        match self {
+            Self::Plain => 0,
+            Self::Registered(_) => 1,
+            Self::Direct => 2,
+            Self::Window(number, byte) => mix(mix(0, number.into()), byte.unwrap_or(0)),
+        }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plain => f.write_str("plain memory"),
+            Self::Registered(byte) => write!(f, "registered memory at byte {byte}"),
+            Self::Window(number, Some(byte)) => write!(f, "window {number} at byte {byte}"),
+            Self::Window(number, None) => write!(f, "window {number}"),
+            Self::Direct => f.write_str("registered memory, with zero copies"),
+        }
+    }
+}
+
+/// A collective, or one end of a message.
+#[derive(Clone, Debug)]
+pub(crate) struct Call {
+    pub signature: Signature,
+    pub location: &'static Location<'static>,
+    pub label: Option<Arc<Label>>,
+    /// Of the first and last buffer that all ranks have.
+    pub places: [Place; 2],
+    /// A digest of the layouts of its buckets, or 0.
+    pub layout: u32,
+    /// Of a message.
+    pub elements: Option<usize>,
+}
+
+impl Call {
+    #[inline(always)]
+    pub(crate) fn new(
+        signature: &Signature,
+        location: &'static Location<'static>,
+        label: Option<Arc<Label>>,
+    ) -> Self {
+        Self {
+            signature: *signature,
+            location,
+            label,
+            places: [Place::Plain; 2],
+            layout: 0,
+            elements: None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn word(&self) -> Word {
+        let signature = &self.signature;
+        let data_type = signature.data_type.unwrap_or(DataType::U8);
+        let mut digest = self.label.as_ref().map_or(0, |label| label.digest);
+        if self.places != [Place::Plain; 2] {
+            digest = (self.places.iter()).fold(digest, |digest, place| mix(digest, place.digest()));
+        }
+        if let Some(elements) = self.elements {
+            let class = match signature.kind {
+                Kind::SendBytes | Kind::RecvBytes => 1,
+                _ => 2 + u64::from(signature.is_collective()),
+            };
+            let detail = match data_type {
+                DataType::U8 => 0,
+                other => other as u32 + 1,
+            };
+            let bytes = (elements * data_type.size()) as u64;
+            return Word::new(mix(mix(digest, class), bytes), detail);
+        }
+        let kind = match signature.kind {
+            Kind::AllReduceScalars => Kind::AllReduceScalar,
+            kind => kind,
+        };
+        let root = match signature.peers {
+            Peers::Root(root) => root as u64,
+            _ => 0,
+        };
+        let operator = signature.operator.unwrap_or_default().bytes();
+        let parts = [
+            kind as u64 | (data_type as u64) << 8 | root << 16,
+            signature.count.unwrap_or(0) as u64,
+            operator.fold(0_u64, |sum, byte| sum.rotate_left(8) ^ u64::from(byte)),
+            u64::from(signature.row_len) | u64::from(signature.lengths) << 32,
+        ];
+        Word::new(parts.into_iter().fold(digest, mix), self.layout)
+    }
+
+    /// All that must be equal, in words.
+    pub(crate) fn what(&self) -> String {
+        let (signature, [first, last]) = (&self.signature, self.places);
+        let mut text = signature.to_string();
+        if let Some(elements) = self.elements.filter(|_| signature.is_collective()) {
+            text += &format!(" with {elements} elements between these two ranks");
+        } else if signature.lengths != 0 {
+            text += &format!(" of parts #{:08x}", signature.lengths);
+        }
+        if self.layout != 0 {
+            text += &format!(" on a bucket of layout #{:08x}", self.layout);
+        }
+        if first != last {
+            text += &format!(" in {first} and {last}");
+        } else if first != Place::Plain {
+            text += &format!(" in {first}");
+        }
+        if let Some(label) = &self.label {
+            text += &format!(" labelled {:?}", label.text);
+        }
+        text
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.what(), self.location)
+    }
+}
