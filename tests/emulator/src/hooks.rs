@@ -3,10 +3,13 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
 
 use crate::boundary::{inside, violation};
-use crate::cuda::heap;
+use crate::cuda::heap::{self, Span};
+use crate::cuda::marks::Garbage;
 use crate::cuda::stream::resolve;
+use crate::nccl::comm::COMMS;
 
 /// Keeps a stream from running what is submitted after [`hold`], until this is dropped.
 #[must_use]
@@ -31,6 +34,24 @@ pub fn hold<T>(stream: *mut T) -> Hold {
 /// framework's allocator that grows in place makes them.
 pub fn split_into_segments(address: u64, bytes: std::num::NonZeroUsize) {
     inside(|| heap::split(address, bytes.get()));
+}
+
+/// Whether any of the `bytes` at the device address `address` are garbage now, and why.
+///
+/// Ask once a wait has said `Ok` for them: the answer must then be `None`.
+pub fn garbage(address: u64, bytes: usize) -> Option<Garbage> {
+    inside(|| {
+        let device = heap::find(address).map_or(0, |found| found.device);
+        Span::new("the search for garbage", device, address, bytes).garbage()
+    })
+}
+
+/// Makes the next launch on the communicator with this `ncclComm_t` fail to connect.
+///
+/// As NCCL does then, the launch cancels this rank's earlier kernels of that communicator. It
+/// returns `ncclSystemError` after `delay`. A graph's replay connects nothing, and does not fail.
+pub fn fail_connection<T>(comm: *mut T, delay: Duration) {
+    inside(|| COMMS.get(comm.addr()).state().failing_connection = Some(delay));
 }
 
 /// The driver's functions that [`fail_once`] knows, without their `_v2`.

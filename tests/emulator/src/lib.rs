@@ -21,11 +21,24 @@
 //!
 //! With `RUST_BACKTRACE=1` the report shows the call.
 //!
-//! Fresh memory holds junk. Calls that do not match across ranks hang until they are aborted.
+//! Fresh memory holds junk. Calls that differ in function or in bytes hang until they are aborted.
 //! Of a communicator's ranks in one process, only the last to abort waits for their kernels.
 //! A rank's death is an error for peers with another `NCCL_HOSTID`; the others' kernels hang.
 //! Ranks in different processes talk over TCP, on loopback unless `NCCL_SOCKET_IFNAME` names
 //! another interface. The sockets and their threads belong to the process, not to a communicator.
+//!
+//! # Garbage
+//!
+//! A cancelled kernel runs to its end, and so do those queued behind it. The ranks of its host then
+//! finish that call on garbage, even if another rank never made it. Each of them that is not
+//! cancelled itself passes a collective's garbage on to the other hosts.
+//!
+//! Calls of equal bytes finish even if they differ in type, operator or root. A message of `u8`
+//! matches any type. The root of a broadcast or scatter keeps its own data in all of these cases.
+//!
+//! Such results are marked, and [`garbage`] finds the mark. A copy, a collective, a message or a
+//! kernel's model that reads a marked byte marks all that it then writes, in any process. Any other
+//! write clears the mark. Host memory keeps no marks.
 //!
 //! # Order
 //!
@@ -85,6 +98,7 @@
 //! # Hooks
 //!
 //! [`hold`] keeps a stream back, and [`fail_once`] makes one call of NCCL or the driver fail.
+//! [`fail_connection`] makes NCCL cancel a rank's kernels by itself.
 //! [`split_into_segments`] makes one allocation stand for several mappings.
 //!
 //! # The launch queue
@@ -116,7 +130,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `NCCL_NVLS_ENABLE=1` | NVSwitch. From 2.28.3, a window must get the same offset on all ranks. So must the one that the first collective on copy engines makes. |
-//! | `NCCL_MNNVL_ENABLE=1` | Multi-node NVLink. A cancelled collective sends junk to its peers. From 2.28.3, init needs a stack of 8 MiB. |
+//! | `NCCL_MNNVL_ENABLE=1` | Multi-node NVLink. A cancelled kernel's garbage reaches all hosts directly. From 2.28.3, init needs a stack of 8 MiB. |
 //!
 //! From 2.28.3, `NCCL_CTA_POLICY_ZERO` puts a host's all-gathers and all-to-alls into windows on copy
 //! engines. No abort ends those, and before 2.29.7 they fail on the null stream.
@@ -134,6 +148,10 @@ mod settings;
 mod user_models;
 
 pub use boundary::{VIOLATION_STATUS, inside_call};
-pub use hooks::{FALLIBLE_DRIVER_FUNCTIONS, Failure, Hold, fail_once, hold, split_into_segments};
+pub use cuda::marks::Garbage;
+pub use hooks::{
+    FALLIBLE_DRIVER_FUNCTIONS, Failure, Hold, fail_connection, fail_once, garbage, hold,
+    split_into_segments,
+};
 pub use install::{InstallError, has_gpu, install, install_if_no_gpu, is_installed};
 pub use user_models::{Input, Launch, Output, model};

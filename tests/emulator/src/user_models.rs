@@ -124,7 +124,13 @@ impl<T: Pod> Output<T> {
     pub fn update(&self, change: impl FnOnce(&mut [T])) {
         let mut values = self.0.read();
         change(&mut values);
-        self.0.0.write(bytemuck::cast_slice(&values));
+        self.write(&values);
+    }
+
+    /// Replaces all elements. Unlike `update` it reads none, so [`garbage`](crate::garbage) that
+    /// they held is gone.
+    pub fn write(&self, values: &[T]) {
+        self.0.0.write(bytemuck::cast_slice(values));
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Layout {
     /// How many there are.
     pub ranks: usize,
     /// Variables for every rank. They override the harness's own. In a value, `{rank}` stands for
-    /// the first rank of the process.
+    /// the first rank of the process, and `{rank/2}` for that divided by 2, or by any other number.
     pub env: Vec<(String, String)>,
 }
 
@@ -47,6 +47,14 @@ impl Layout {
     pub fn env(mut self, name: &str, value: impl ToString) -> Self {
         self.env.push((name.to_owned(), value.to_string()));
         self
+    }
+
+    /// Makes NCCL take each run of `ranks` processes for one host, even if they share a GPU. On a
+    /// GPU, more than one needs [`fits_one_host`](crate::fits_one_host).
+    pub fn hosts_of(self, ranks: usize) -> Self {
+        self.env("NCCL_HOSTID", format!("host-{{rank/{ranks}}}"))
+            .env("NCCL_MULTI_RANK_GPU_ENABLE", 1)
+            .env("NCCL_MAX_CTAS", 8)
     }
 
     pub(crate) fn parse_list(text: &str) -> Result<Vec<Self>, String> {

@@ -97,7 +97,13 @@ pub(crate) fn environment(layout: &Layout, rank: usize) -> Vec<(String, String)>
             .env("CUDA_DEVICE_MAX_CONNECTIONS", 32)
             .env("CUDA_MODULE_LOADING", "EAGER"),
     };
-    let fill = |(name, value): (String, String)| (name, value.replace("{rank}", &rank.to_string()));
+    let divide = |value: String, by: usize| {
+        value.replace(&format!("{{rank/{by}}}"), &(rank / by).to_string())
+    };
+    let fill = |(name, value): (String, String)| {
+        let value = value.replace("{rank}", &rank.to_string());
+        (name, (1..=layout.ranks).fold(value, divide))
+    };
     [own.env, layout.env.clone()]
         .concat()
         .into_iter()

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Mutex;
 
+use super::marks::{self, Garbage, Marks};
 use super::order::{Clock, Order};
 use super::races::{Access, AccessLog, Mode};
 use super::{Result, Status, mapping};
@@ -59,6 +60,7 @@ struct Block {
     storage: Vec<u128>,
     registrations: usize,
     accesses: AccessLog,
+    marks: Marks,
 }
 
 struct Heap {
@@ -146,6 +148,7 @@ pub fn allocate(device: i32, len: usize, origin: Origin) -> Result<u64> {
             storage,
             registrations: 0,
             accesses: AccessLog::default(),
+            marks: Marks::default(),
         },
     );
     Ok(start)
@@ -264,33 +267,63 @@ impl Span {
         }
     }
 
-    /// Ends the process unless all of the span is live memory that its device can reach.
-    fn access<R>(&self, body: impl FnOnce(&mut [u8]) -> R) -> R {
+    /// Ends the process unless all of the span is live memory that its device can reach. `body`
+    /// gets its bytes, and its allocation's marks with its offsets there.
+    fn access<R>(&self, body: impl FnOnce(&mut [u8], &mut Marks, Range<usize>) -> R) -> R {
+        // The host writes to pinned memory unseen, so a mark there would never be cleared.
+        let unkept = &mut Marks::default();
         if self.len == 0 {
-            return body(&mut []);
+            return body(&mut [], unkept, 0..0);
         }
         let mut heap = lock(&HEAP);
         let block = heap.block(self.what, self.device, self.address, self.len);
         let offset = (self.address - block.allocation.start) as usize;
         let bytes = block.storage.as_mut_ptr().cast::<u8>();
         // SAFETY: `block` checked that the range lies in the storage, and the heap is locked.
-        body(unsafe { std::slice::from_raw_parts_mut(bytes.add(offset), self.len) })
+        let bytes = unsafe { std::slice::from_raw_parts_mut(bytes.add(offset), self.len) };
+        let marks = match block.allocation.origin {
+            Origin::Host => unkept,
+            _ => &mut block.marks,
+        };
+        body(bytes, marks, offset..offset + self.len)
     }
 
     pub fn check(&self) {
-        self.access(|_| ());
+        self.access(|_, _, _| ());
+    }
+
+    pub fn garbage(&self) -> Option<Garbage> {
+        self.access(|_, marks, offsets| marks.get(offsets))
     }
 
     pub fn read(&self) -> Vec<u8> {
-        self.access(|bytes| bytes.to_vec())
+        self.access(|bytes, marks, offsets| {
+            marks::note(marks.get(offsets));
+            bytes.to_vec()
+        })
     }
 
+    /// Only for a job under [`marks::track`].
     pub fn write(&self, data: &[u8]) {
-        self.access(|bytes| bytes.copy_from_slice(data));
+        self.access(|bytes, marks, offsets| {
+            marks.set(offsets, marks::noted());
+            bytes.copy_from_slice(data);
+        });
     }
 
     pub fn fill(&self, value: u8) {
-        self.access(|bytes| bytes.fill(value));
+        self.fill_as(value, None);
+    }
+
+    pub fn fill_with_garbage(&self, garbage: Garbage) {
+        self.fill_as(JUNK, Some(garbage));
+    }
+
+    fn fill_as(&self, value: u8, garbage: Option<Garbage>) {
+        self.access(|bytes, marks, offsets| {
+            marks.set(offsets, garbage);
+            bytes.fill(value);
+        });
     }
 
     /// Adds to, or takes from, the registrations that forbid freeing the allocation.

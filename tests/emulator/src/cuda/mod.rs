@@ -10,6 +10,7 @@ pub mod graph;
 pub mod heap;
 pub mod kernel;
 pub mod mapping;
+pub mod marks;
 pub mod memory;
 pub mod module;
 pub mod order;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::heap::{self, Span};
+use super::marks;
 use super::order::Order;
 use super::races::Mode;
 
@@ -21,7 +22,7 @@ pub fn new(uses: Uses, job: impl Fn() + Send + Sync + 'static) -> Work {
     Arc::new(move |order| {
         heap::submit(&uses, order);
         let job = job.clone();
-        Box::new(move || job())
+        Box::new(move || marks::track(&*job))
     })
 }
 

@@ -2,6 +2,7 @@
 
 use crate::cuda::heap::Span;
 use crate::cuda::kernel::{Kernel, Launch};
+use crate::cuda::marks;
 use crate::cuda::races::Mode;
 use crate::cuda::work::Uses;
 
@@ -16,7 +17,7 @@ const PACK_ROWS: usize = 320;
 
 fn pack(launch: &Launch) {
     for (to, from) in pack_copies(launch) {
-        to.write(&from.read());
+        marks::track(|| to.write(&from.read()));
     }
 }
 

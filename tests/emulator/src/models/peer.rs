@@ -10,9 +10,11 @@ use crate::boundary::violation;
 use crate::cuda::heap::{JUNK, Span};
 use crate::cuda::kernel::{Kernel, Launch};
 use crate::cuda::mapping::{self, Part};
+use crate::cuda::marks::{self, Garbage};
 use crate::cuda::races::Mode;
 use crate::nccl::inbox::tag;
 use crate::nccl::network::Payload;
+use crate::nccl::piece::Piece;
 use crate::settings::{PeerStores, SETTINGS};
 
 const WARP: usize = 32;
@@ -93,15 +95,22 @@ impl Call {
         let terms = (counters[4] == 0).then(|| self.exchange(epoch, float));
         match terms.flatten() {
             Some(terms) => {
-                let terms = Vec::from_iter(terms.iter().map(|term| &term[..]));
+                let terms = Vec::from_iter(
+                    terms
+                        .iter()
+                        .flat_map(|term| Piece::unpack(term))
+                        .map(|term| term.data),
+                );
                 self.out.write(&float.sum(&terms, self.divisor));
             }
             None => {
                 counters[4] = 1;
+                marks::note(Some(Garbage::Cancelled));
                 self.out.write(&vec![JUNK; self.input.len]);
             }
         }
-        self.counters.write(&counters);
+        // They do not depend on the data.
+        marks::track(|| self.counters.write(&counters));
     }
 
     /// Every rank's input, unless the host aborts first.
@@ -112,13 +121,13 @@ impl Call {
             "peer kernel",
             &[&call[..], &shape.map(|n| n as u64)].concat(),
         );
-        let input = Payload::new(self.input.read());
+        let input = Piece::pack(self.input.read(), 0);
         let memories = Vec::from_iter(self.inboxes.iter().map(|part| &*part.memory));
         for (peer, memory) in memories.iter().enumerate() {
             match SETTINGS.peer_stores {
                 PeerStores::Lost if peer != self.rank => {}
                 PeerStores::Garbled if peer != self.rank => {
-                    memory.send(tag, Payload::new(vec![JUNK; input.len()]))
+                    memory.send(tag, Piece::pack(vec![JUNK; self.input.len], 0))
                 }
                 _ => memory.send(tag, input.clone()),
             }

@@ -159,7 +159,6 @@ fn collective_among(
         let root = source.root(comm)?.or(collector).unwrap_or(0);
         // Handles of user-made operators differ from rank to rank.
         let agreed = [
-            count,
             data_type.0 as usize,
             operator.map_or(0, |code| code.min(5) as usize),
             root,
@@ -424,6 +423,7 @@ pub extern "C" fn ncclSend(
         Ok(Some(Operation::Send {
             peer: comm.peer(peer)?,
             input,
+            data_type,
         }))
     })
 }
@@ -441,6 +441,7 @@ pub extern "C" fn ncclRecv(
         Ok(Some(Operation::Recv {
             peer: comm.peer(peer)?,
             output,
+            data_type,
         }))
     })
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use super::config::Config;
 use super::inbox::{Expected, Inbox, tag};
@@ -59,6 +60,8 @@ pub struct State {
     pub was_captured: bool,
     /// The connections made so far, as (peer, tag).
     pub connected: BTreeSet<(usize, u64)>,
+    /// The next launch fails to connect, and returns this long after it has cancelled the kernels.
+    pub failing_connection: Option<Duration>,
     /// How many operations of each kind have run with each peer.
     sequences: BTreeMap<(&'static str, usize), u64>,
     pub operators: Vec<Option<(DataType, Scalar)>>,

@@ -1,17 +1,22 @@
 //! Where a rank's messages wait for it.
 //!
 //! A message carries a tag, a hash of all that both sides must agree on. When they disagree,
-//! each waits for a tag that the other never uses, which is how mismatched calls hang.
+//! each waits for a tag that the other never uses, which is how calls of different sizes hang.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use super::network::{self, Message, Payload, Process};
+use super::piece::Piece;
 use super::status::{Status, refuse};
-use super::{Result, hash, to_bytes};
+use super::{Result, hash, to_bytes, to_words};
 use crate::boundary::{lock, wait_until};
 use crate::cuda::heap::Span;
+use crate::cuda::marks;
+
+/// The tag of a message whose payload is the tag of a collective that garbage has reached.
+pub const GARBAGE: u64 = u64::from_le_bytes(*b"garbage!");
 
 pub fn tag(purpose: &str, details: &[u64]) -> u64 {
     hash(purpose.bytes().chain(to_bytes(details)))
@@ -35,6 +40,8 @@ pub struct Inbox {
 #[derive(Default)]
 struct State {
     by_tag: HashMap<(usize, u64), VecDeque<Payload>>,
+    /// A wait for one of these tags gets an empty payload if nothing better has arrived.
+    overtaken: HashSet<u64>,
     /// Messages still on their way out. A wait covers them, so that a process may exit after it.
     unsent: BTreeMap<Process, usize>,
     interrupted: bool,
@@ -53,8 +60,14 @@ pub fn deliver(message: Message) {
         mut payload,
         ..
     } = message;
+    if tag == GARBAGE {
+        return inbox.update(|state| state.overtaken.extend(to_words(&payload)));
+    }
     if store_at != 0 {
-        Span::new("ncclPutSignal", inbox.device, store_at, payload.len()).write(&payload);
+        marks::track(|| {
+            let data = Piece::unpack(&payload).expect("a put sends a piece").data;
+            Span::new("ncclPutSignal", inbox.device, store_at, data.len()).write(data);
+        });
         payload = Payload::default();
     }
     inbox.update(|state| {
@@ -111,12 +124,6 @@ impl Inbox {
         lock(&self.state).interrupted
     }
 
-    pub fn wait_for_interrupt(&self) {
-        drop(wait_until(&self.state, &self.changed, |state| {
-            state.interrupted
-        }));
-    }
-
     pub fn send(self: &Arc<Self>, to: Process, message: Message) {
         *lock(&self.state).unsent.entry(to).or_default() += 1;
         network::send(to, message, Receipt(self.clone(), to));
@@ -153,6 +160,33 @@ impl Inbox {
     /// Waits for all of `expected`. Fails when interrupted, or when a sender's process is gone.
     pub fn receive(&self, expected: &[Expected]) -> Result<Vec<Payload>> {
         let mut received = vec![None; expected.len()];
+        self.fill(&mut received, expected, network::is_dead)?;
+        Ok(received.into_iter().flatten().collect())
+    }
+
+    /// The same for a kernel, which goes on waiting once it has told `lost_peer` of a death.
+    pub fn receive_in_kernel(
+        &self,
+        expected: &[Expected],
+        lost_peer: impl FnOnce(),
+    ) -> Result<Vec<Payload>> {
+        let mut received = vec![None; expected.len()];
+        match self.fill(&mut received, expected, network::is_dead) {
+            Err(status) if status == Status::remote_error() => {
+                lost_peer();
+                self.fill(&mut received, expected, |_| false)?;
+            }
+            outcome => outcome?,
+        }
+        Ok(received.into_iter().flatten().collect())
+    }
+
+    fn fill(
+        &self,
+        received: &mut [Option<Payload>],
+        expected: &[Expected],
+        is_dead: fn(Process) -> bool,
+    ) -> Result {
         let mut outcome = Ok(());
         drop(wait_until(&self.state, &self.changed, |state| {
             if state.interrupted {
@@ -162,9 +196,10 @@ impl Inbox {
             let mut complete = true;
             for (slot, from) in received.iter_mut().zip(expected) {
                 if slot.is_none() {
-                    *slot = state.take(from);
+                    let garbage = state.overtaken.contains(&from.tag).then(Payload::default);
+                    *slot = state.take(from).or(garbage);
                 }
-                if slot.is_none() && network::is_dead(from.process) {
+                if slot.is_none() && is_dead(from.process) {
                     let message =
                         format!("the process of rank {} closed its connection", from.source);
                     outcome = refuse(Status::remote_error(), &message);
@@ -178,7 +213,7 @@ impl Inbox {
             }
             complete
         }));
-        outcome.map(|()| received.into_iter().flatten().collect())
+        outcome
     }
 }
 

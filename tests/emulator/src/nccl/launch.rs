@@ -8,9 +8,10 @@ use super::network::Payload;
 use super::operation::Operation;
 use super::placement::{Circumstances, Placement};
 use super::status::{Status, refuse};
-use super::{Result, algorithms, hardware, registration, window_kernels};
+use super::{Result, algorithms, cancel, hardware, registration, window_kernels};
 use crate::boundary::{Handle, violation};
 use crate::cuda::heap::Span;
+use crate::cuda::marks::{self, Garbage};
 use crate::cuda::memory::PEERS_MAY_WAIT;
 use crate::cuda::stream::{self, Stream};
 use crate::cuda::work::Uses;
@@ -81,6 +82,9 @@ pub fn connect_and_launch(batches: Vec<(Arc<Comm>, Batch)>) -> Result {
         }
         check_messages_to_self(comm.rank(), batch);
     }
+    batches
+        .iter()
+        .try_for_each(|(comm, _)| cancel::fail_if_planned(comm))?;
     // Every communicator calls out before any waits, so that one thread can drive several ranks.
     let answers: Vec<_> = batches
         .iter()
@@ -209,41 +213,52 @@ impl Kernel {
                 .for_each(|(span, _)| span.check())
         };
         check_buffers();
-        // Over multi-node NVLink, a cancelled kernel still writes to its peers.
-        let is_skipped = comm.inbox.is_interrupted() && !hardware::has_multi_node_nvlink();
-        if is_skipped || self.communicate().is_err() {
+        let is_cancelled = comm.inbox.is_interrupted();
+        let is_stuck = is_cancelled && self.copy_launch.is_some();
+        if is_stuck || self.communicate(is_cancelled).is_err() {
             if self.copy_launch.is_some() {
                 comm.wait_until(|_| false);
             }
             self.operations
                 .iter()
                 .filter_map(Operation::output)
-                .for_each(|span| span.fill(heap::JUNK));
+                .for_each(|span| span.fill_with_garbage(Garbage::Cancelled));
         }
         check_buffers();
         comm.update(|state| state.kernels_finished += 1);
     }
 
     /// Starts every operation before it waits for any, so that they progress together.
-    fn communicate(&self) -> Result {
+    fn communicate(&self, is_cancelled: bool) -> Result {
         let comm = &self.comm;
         let placed = || self.operations.iter().zip(&self.placements);
         let expected: Vec<_> = placed()
-            .map(|(operation, &placement)| operation.start(comm, placement))
+            .map(|(operation, &placement)| {
+                marks::track(|| operation.start(comm, placement, is_cancelled))
+            })
             .collect();
-        let received = comm
-            .inbox
-            .receive(&expected.concat())
-            .inspect_err(|&status| {
-                if status == Status::remote_error() {
-                    comm.state().lost_peer = true;
-                    comm.inbox.wait_for_interrupt();
-                }
-            })?;
+        let pass_on_garbage = |(operation, expected): (&Operation, &Vec<Expected>)| {
+            if matches!(operation, Operation::Collective(_)) && self.copy_launch.is_none() {
+                cancel::pass_on_garbage(comm, expected[0].tag);
+            }
+        };
+        let lose_peer = || comm.state().lost_peer = true;
+        let received = match is_cancelled {
+            true => Err(Status::INTERNAL_ERROR),
+            false => comm.inbox.receive_in_kernel(&expected.concat(), lose_peer),
+        };
+        if received.is_err() {
+            (self.operations.iter().zip(&expected)).for_each(pass_on_garbage);
+        }
+        let received = received?;
         let mut rest = &received[..];
-        for ((operation, placement), expected) in placed().zip(expected) {
-            placement.check(comm, operation, &expected, self.circumstances);
-            operation.finish(comm, rest.split_off(..expected.len()).unwrap());
+        for ((operation, placement), expected) in placed().zip(&expected) {
+            let received = rest.split_off(..expected.len()).unwrap();
+            match operation.is_overtaken(received) {
+                true => pass_on_garbage((operation, expected)),
+                false => placement.check(comm, operation, expected, self.circumstances),
+            }
+            marks::track(|| operation.finish(comm, received));
         }
         let compare = |start| hardware::compare_offsets(comm, "the copy engines' window", start);
         self.own_window.map_or(Ok(()), compare)

@@ -4,6 +4,7 @@
 
 pub mod algorithms;
 pub mod calls;
+pub mod cancel;
 pub mod comm;
 pub mod config;
 pub mod create;
@@ -18,6 +19,7 @@ pub mod network;
 pub mod one_sided;
 pub mod operation;
 pub mod peer_memory;
+pub mod piece;
 pub mod placement;
 pub mod reduce;
 pub mod registration;

@@ -1,12 +1,14 @@
 //! What each operation sends when its kernel starts, and stores when its peers have answered.
 
 use super::comm::Comm;
-use super::hardware;
 use super::inbox::{Expected, tag};
 use super::network::Payload;
+use super::piece::Piece;
 use super::placement::Placement;
 use super::reduce::{DataType, Operator};
+use super::{cancel, hardware};
 use crate::cuda::heap::{JUNK, Span};
+use crate::cuda::marks::{self, Garbage};
 use crate::cuda::races::Mode;
 use crate::faults;
 
@@ -26,7 +28,7 @@ pub struct Arguments {
 
 /// Every collective is an all-to-all: each rank sends each peer a piece, which may be empty.
 pub struct Collective {
-    /// A hash of what the ranks must agree on.
+    /// A hash of what the ranks should agree on, though the call finishes if they do not.
     pub signature: u64,
     pub arguments: Arguments,
     pub data_type: DataType,
@@ -46,10 +48,12 @@ pub enum Operation {
     Send {
         peer: usize,
         input: Span,
+        data_type: DataType,
     },
     Recv {
         peer: usize,
         output: Span,
+        data_type: DataType,
     },
     /// Stores `input`, which is empty for a plain signal, at `address` on the peer.
     Signal {
@@ -112,31 +116,53 @@ impl Operation {
         }
     }
 
-    pub fn start(&self, comm: &Comm, placement: Placement) -> Vec<Expected> {
+    /// Sends this rank's share, and returns what the operation waits for.
+    pub fn start(&self, comm: &Comm, placement: Placement, is_cancelled: bool) -> Vec<Expected> {
         let transfer_tags = |kind, peer, len: usize| {
             let details = [comm.state().next_in_sequence(kind, peer), len as u64];
             (tag("data", &details), tag("ready", &details))
         };
         match *self {
-            Self::Collective(ref collective) => collective.start(comm, placement),
-            Self::Send { peer, input } => {
+            Self::Collective(ref collective) => {
+                let tag = collective.next_tag(comm);
+                if !is_cancelled {
+                    collective.send_pieces(comm, placement, tag);
+                }
+                Vec::from_iter((0..comm.size()).map(|peer| comm.expect(peer, tag)))
+            }
+            Self::Send {
+                peer,
+                input,
+                data_type,
+            } => {
                 let (data, ready) = transfer_tags("send", peer, input.len);
-                placement.announce(comm, peer, data);
-                comm.send(peer, data, input.read().into());
+                let mut bytes = input.read();
+                if is_cancelled {
+                    marks::note(Some(Garbage::Cancelled));
+                    bytes.fill(JUNK);
+                }
+                if !is_cancelled || cancel::reaches(comm, peer) {
+                    placement.announce(comm, peer, data);
+                    comm.send(peer, data, Piece::pack(bytes, data_type.0.into()));
+                }
                 vec![comm.expect(peer, ready)]
             }
-            Self::Recv { peer, output } => {
+            Self::Recv { peer, output, .. } => {
                 let (data, ready) = transfer_tags("recv", peer, output.len);
-                comm.send(peer, ready, Payload::default());
+                if !is_cancelled || cancel::reaches(comm, peer) {
+                    comm.send(peer, ready, Payload::default());
+                }
                 vec![comm.expect(peer, data)]
             }
+            Self::Signal { .. } if is_cancelled => Vec::new(),
             Self::Signal {
                 peer,
                 index,
                 input,
                 address,
             } => {
-                comm.put(peer, tag("signal", &[index]), address, input.read().into());
+                let piece = Piece::pack(input.read(), 0);
+                comm.put(peer, tag("signal", &[index]), address, piece);
                 Vec::new()
             }
             Self::WaitSignal(ref signals) => signals
@@ -146,53 +172,79 @@ impl Operation {
         }
     }
 
+    /// Whether garbage came in place of some of a collective's pieces.
+    pub fn is_overtaken(&self, received: &[Payload]) -> bool {
+        matches!(self, Self::Collective(_)) && received.iter().any(|piece| piece.is_empty())
+    }
+
     pub fn finish(&self, comm: &Comm, received: &[Payload]) {
-        let Some(output) = self.output() else { return };
-        let senders = match *self {
-            Self::Recv { peer, .. } => &comm.members()[peer..=peer],
-            _ => comm.members(),
-        };
-        hardware::check_direct_write(comm, senders, output);
-        let pieces: Vec<&[u8]> = received.iter().map(|piece| &piece[..]).collect();
-        output.write(&match self {
-            Self::Collective(Collective {
-                operator: Some(operator),
+        match *self {
+            Self::Collective(ref collective) => collective.finish(comm, received),
+            Self::Recv {
+                peer,
+                output,
                 data_type,
-                ..
-            }) => operator.combine(*data_type, &pieces, comm.size()),
-            _ => pieces.concat(),
-        });
+            } => {
+                hardware::check_direct_write(comm, &comm.members()[peer..=peer], output);
+                let piece = Piece::unpack(&received[0]).expect("a send sends a piece");
+                let types = [data_type, DataType(piece.call as u32)];
+                if types[0] != types[1] && !types.contains(&DataType::BYTE) {
+                    marks::note(Some(Garbage::CallsDiffered));
+                }
+                output.write(piece.data);
+            }
+            _ => {}
+        }
     }
 }
 
 impl Collective {
-    fn start(&self, comm: &Comm, placement: Placement) -> Vec<Expected> {
-        let tag = tag(
-            "collective",
-            &[
-                comm.state().next_in_sequence("collective", 0),
-                self.signature,
-            ],
-        );
+    fn next_tag(&self, comm: &Comm) -> u64 {
+        let Arguments {
+            function, bytes, ..
+        } = self.arguments;
+        let number = comm.state().next_in_sequence("collective", 0);
+        tag(function, &[number, bytes as u64])
+    }
+
+    fn send_pieces(&self, comm: &Comm, placement: Placement, tag: u64) {
         let mut input = self.input.map(|span| span.read()).unwrap_or_default();
-        if comm.inbox.is_interrupted() && hardware::has_multi_node_nvlink() {
-            input.fill(JUNK);
-        }
         if let Some(operator) = &self.operator {
             operator.prepare(self.data_type, &mut input, comm.size());
         }
-        let (part, input) = (input.len() / comm.size(), Payload::new(input));
+        let pack = |data| Piece::pack(data, self.signature);
+        let (part, whole) = (input.len() / comm.size(), pack(input));
         for peer in 0..comm.size() {
             let piece = match self.collector {
-                Some(collector) if collector != peer => Payload::default(),
-                _ if self.scatters => input[peer * part..][..part].to_vec().into(),
-                _ => input.clone(),
+                Some(collector) if collector != peer => pack(Vec::new()),
+                _ if self.scatters => pack(whole[peer * part..][..part].to_vec()),
+                _ => whole.clone(),
             };
             placement.announce(comm, peer, tag);
             comm.send(peer, tag, piece);
         }
-        (0..comm.size())
-            .map(|peer| comm.expect(peer, tag))
-            .collect()
+    }
+
+    fn finish(&self, comm: &Comm, received: &[Payload]) {
+        let Some(output) = self.output else { return };
+        hardware::check_direct_write(comm, comm.members(), output);
+        // Such a root takes nothing from its peers, so they cannot spoil its output.
+        let has_one_source = matches!(self.arguments.function, "ncclBroadcast" | "ncclScatter");
+        let received = match has_one_source && self.arguments.root == comm.rank() {
+            true => &received[comm.rank()..=comm.rank()],
+            false => received,
+        };
+        let pieces: Option<Vec<_>> = received.iter().map(|piece| Piece::unpack(piece)).collect();
+        let Some(pieces) = pieces else {
+            return output.fill_with_garbage(Garbage::Cancelled);
+        };
+        if pieces.iter().any(|piece| piece.call != self.signature) {
+            return output.fill_with_garbage(Garbage::CallsDiffered);
+        }
+        let pieces = Vec::from_iter(pieces.iter().map(|piece| piece.data));
+        output.write(&match &self.operator {
+            Some(operator) => operator.combine(self.data_type, &pieces, comm.size()),
+            None => pieces.concat(),
+        });
     }
 }

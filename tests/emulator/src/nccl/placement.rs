@@ -141,7 +141,7 @@ impl Placement {
                 let ranks = Vec::from_iter(data.iter().map(|data| Self::announced(comm, data)));
                 memory_rules::check_collective(comm, collective.arguments, circumstances, &ranks);
             }
-            &Operation::Recv { peer, output } => {
+            &Operation::Recv { peer, output, .. } => {
                 let sender = (peer, Self::announced(comm, &data[0]).send.is_registered);
                 let receiver = (comm.rank(), self.recv.is_registered);
                 memory_rules::check_message(comm, "a message", output.len, sender, receiver);

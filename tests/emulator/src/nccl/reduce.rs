@@ -17,6 +17,8 @@ const BUILT_IN_OPERATORS: u32 = 5;
 pub struct DataType(pub u32);
 
 impl DataType {
+    pub const BYTE: Self = Self(1);
+
     pub fn size(self) -> Result<usize> {
         match self.0 {
             0 | 1 => Ok(1),

@@ -8,6 +8,7 @@
 
 mod by_version;
 mod faults;
+mod garbage;
 mod known_faults;
 mod memory_kinds;
 mod order;
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = nccl_harness::Suite::new();
     results::register(&mut suite);
     faults::register(&mut suite);
+    garbage::register(&mut suite);
     known_faults::register(&mut suite);
     memory_kinds::register(&mut suite);
     order::register(&mut suite);
