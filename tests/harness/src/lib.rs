@@ -81,6 +81,15 @@ pub use world::{Outcome, World};
 /// What a test returns.
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
+/// The whole number in the variable `name`, unless it is unset or blank.
+///
+/// # Errors
+/// If it holds anything else.
+pub fn number_variable(name: &str) -> Result<Option<u64>> {
+    let parse = |text: String| (text.parse()).or(Err(format!("{name} is {text:?}, not a number")));
+    Ok(variable(name).map(parse).transpose()?)
+}
+
 /// A variable's value, unless it is unset or blank.
 fn variable(name: &str) -> Option<String> {
     let value = std::env::var(name).ok()?;
