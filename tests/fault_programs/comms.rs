@@ -98,6 +98,8 @@ impl Comms {
         let numbers = calls.iter().flat_map(|call| [call.input, call.output]);
         let copies = numbers.map(|number| comm.stream().clone_dtod(&buffers[number]));
         let mut graph = Graph::new(comm, copies.collect::<std::result::Result<Vec<_>, _>>()?);
+        // cudarc orders a buffer's next write only after its latest read, which may be another stream's.
+        comm.stream().synchronize()?;
         graph.record(|recorder, mut views| {
             let mut pairs = calls.iter().zip(views.as_chunks_mut().0);
             pairs.try_for_each(|(call, [input, output])| {
