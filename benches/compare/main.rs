@@ -9,6 +9,7 @@ mod host_time;
 mod low_latency;
 mod ranks;
 mod timing;
+mod waits;
 
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
@@ -25,9 +26,10 @@ const PART_VARIABLE: &str = "NCCL_COMPARE_PART";
 /// A name, a number of ranks, and the work.
 type Part = (&'static str, usize, fn() -> Result);
 
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 11] = [
     ("host", 1, host_time::run),
     ("python", 1, python),
+    ("waits", 2, || ranks::run(2, waits::run)),
     ("plain2", 2, || ranks::run(2, collectives::plain)),
     ("plain4", 4, || ranks::run(4, collectives::plain)),
     ("replay", 2, || ranks::run(2, collectives::replayed)),

@@ -331,6 +331,14 @@ impl Channel {
         self.has_confirmed(number.load(Relaxed))
     }
 
+    /// Sleeps until that confirmation has ended, there is a failure, or `limit` has passed. Spinning
+    /// would take the cores from the threads that answer.
+    pub(crate) fn await_confirmation(&self, number: u64, limit: Duration) {
+        let goes_on =
+            |failure: &mut Option<Failure>| failure.is_none() && !self.has_confirmed(number);
+        drop((self.shared.has_news).wait_timeout_while(lock(&self.shared.failure), limit, goes_on));
+    }
+
     pub(crate) fn has_confirmed(&self, number: u64) -> bool {
         self.shared.confirmed.load(SeqCst) >= number
     }

@@ -5,8 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nccl_sys::Version;
@@ -16,11 +15,10 @@ use super::channel::Channel;
 use super::connections::Connections;
 use super::gpu::Order;
 use super::id::{self, Way};
-use super::lanes::Lanes;
 use super::process::Control;
 use super::registrar::{Listening, Registrar, Registration};
 use super::roster::{Member, Own, Roster};
-use super::shared::Shared;
+use super::shared::{Shared, new_id};
 use super::sockets::local_address;
 use super::wire::Note;
 use crate::net::os::nonce;
@@ -35,11 +33,6 @@ fn failed(cause: io::Error) -> Error {
         "opening the channel on which the ranks confirm their waits",
         cause,
     )
-}
-
-fn new_id() -> u64 {
-    static LAST: AtomicU64 = AtomicU64::new(0);
-    LAST.fetch_add(1, Ordering::Relaxed)
 }
 
 fn add_registrar(
@@ -328,33 +321,15 @@ impl Joining {
         let board = Board::open(file, local, is_local, self.family.take()).map(Arc::new);
         let board = board
             .inspect_err(|error| log::info!("waits use a socket, since /dev/shm fails: {error}"));
-        let (id, job, board) = (new_id(), self.job.unwrap_or(name), board.ok());
-        let lanes = Mutex::new(Lanes::new(rank, roster.len() == 1));
-        let (order, world_rank) = (Order::of(self.own.device), own.world_rank);
-        let shared = Shared {
-            id,
-            key: self.key.clone(),
-            name,
-            job,
-            title,
-            rank,
-            size,
+        let (job, order) = (self.job.unwrap_or(name), Order::of(self.own.device));
+        let shared = Shared::new(
+            self.key.clone(),
+            (job, title),
+            (rank, size),
             roster,
-            lanes,
-            board: board.clone(),
+            board.ok(),
             order,
-            failure: Mutex::default(),
-            has_failure: false.into(),
-            is_spoiled: false.into(),
-            has_departures: false.into(),
-            wants_history: false.into(),
-            confirming: 0.into(),
-            confirmed: 0.into(),
-            looks_wanted: 0.into(),
-            looks_made: 0.into(),
-            ask_for_look: Default::default(),
-        };
-        shared.order().add(id, (job, world_rank), board);
+        );
         let listening = self.listening.take().filter(|_| !is_local);
         Ok(Channel::open(self.control, shared, listening))
     }

@@ -206,6 +206,7 @@ impl Node {
         }
         *lock(&self.shared.failure) = failure;
         self.shared.has_failure.store(true, SeqCst);
+        self.shared.has_news.notify_all();
     }
 
     /// Its process refuses a connection.

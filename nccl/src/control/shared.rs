@@ -1,7 +1,7 @@
 //! The part of a rank's channel that launches and waits use without the process's lock.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 
 use super::board::Board;
 use super::gpu::Order;
@@ -29,6 +29,8 @@ pub(super) struct Shared {
     pub order: Arc<Mutex<Order>>,
     /// Once the program is to know. A mismatch has its calls as the reason.
     pub failure: Mutex<Option<Failure>>,
+    /// Of that, or of a confirmation.
+    pub has_news: Condvar,
     pub has_failure: AtomicBool,
     pub is_spoiled: AtomicBool,
     pub has_departures: AtomicBool,
@@ -43,7 +45,50 @@ pub(super) struct Shared {
     pub ask_for_look: OnceLock<Box<dyn Fn() + Send + Sync + std::panic::RefUnwindSafe>>,
 }
 
+/// A number that this process has not had before.
+pub(super) fn new_id() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Ordering::Relaxed)
+}
+
 impl Shared {
+    /// `roster` has `rank`.
+    pub fn new(
+        key: Key,
+        (job, title): (u128, String),
+        (rank, size): (usize, usize),
+        roster: Roster,
+        board: Option<Arc<Board>>,
+        order: Arc<Mutex<Order>>,
+    ) -> Self {
+        let id = new_id();
+        lock(&order).add(id, (job, roster[&rank].world_rank), board.clone());
+        Self {
+            id,
+            name: key.name(),
+            key,
+            job,
+            title,
+            rank,
+            size,
+            lanes: Mutex::new(Lanes::new(rank, roster.len() == 1)),
+            roster,
+            board,
+            order,
+            failure: Mutex::default(),
+            has_news: Condvar::new(),
+            has_failure: false.into(),
+            is_spoiled: false.into(),
+            has_departures: false.into(),
+            wants_history: false.into(),
+            confirming: 0.into(),
+            confirmed: 0.into(),
+            looks_wanted: 0.into(),
+            looks_made: 0.into(),
+            ask_for_look: OnceLock::new(),
+        }
+    }
+
     #[inline(always)]
     pub fn order(&self) -> MutexGuard<'_, Order> {
         lock(&self.order)
@@ -55,7 +100,12 @@ impl Shared {
     }
 
     pub fn publish_confirmed(&self) {
-        (self.confirmed).store(self.confirming.load(Ordering::SeqCst), Ordering::SeqCst);
+        let number = self.confirming.load(Ordering::SeqCst);
+        if self.confirmed.swap(number, Ordering::SeqCst) < number {
+            // The lock keeps a wait from missing it.
+            let _failure = lock(&self.failure);
+            self.has_news.notify_all();
+        }
     }
 
     /// Returns the number of a look that begins after this call.

@@ -66,3 +66,23 @@ fn remove_if_abandoned(path: &Path) -> io::Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_file_that_nobody_holds_is_removed() {
+        let key = |number| u128::from(std::process::id()) << 8 | number;
+        let path = |number| Path::new(FOLDER).join(format!("{PREFIX}{:032x}", key(number)));
+        let held = map(key(0), 8).unwrap();
+        fs::write(path(1), "").unwrap();
+        drop(map(key(2), 8).unwrap());
+        assert_eq!(
+            [0, 1, 2].map(|number| path(number).exists()),
+            [true, false, false]
+        );
+        drop(held);
+        assert!(!path(0).exists());
+    }
+}

@@ -170,10 +170,10 @@ impl Wait {
         let _ = cuda::bind(&self.state.context);
         let (progress, channel) = (&self.state.progress, &self.state.channel);
         loop {
-            let is_due = backoff.waited() >= next_check;
             let outcome = if progress.has_passed(self.marker) {
-                (is_due || channel.has_confirmed(self.confirmation())).then(|| self.judge(Ok(())))
-            } else if is_due || progress.may_be_blocked() {
+                channel.await_confirmation(self.confirmation(), polling::TICK);
+                Some(self.judge(Ok(())))
+            } else if backoff.waited() >= next_check || progress.may_be_blocked() {
                 Some(self.poll())
             } else {
                 match progress.has_fired(self.marker) {
@@ -188,7 +188,9 @@ impl Wait {
                 }
                 next_check = backoff.waited() + FAILURE_INTERVAL;
             }
-            backoff.pause();
+            if self.confirmation() == 0 {
+                backoff.pause();
+            }
         }
     }
 

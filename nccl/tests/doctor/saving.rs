@@ -11,7 +11,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use nccl::cudarc::driver::CudaContext;
-use nccl::{Comm, ReduceOp, UniqueId};
+use nccl::{Comm, ReduceOp};
 use nccl_harness::fixture::{Team, assert_fails, assert_says};
 use nccl_harness::{Rank, Result, Suite, why};
 use serde_json::Value;
@@ -32,7 +32,6 @@ pub fn register(suite: &mut Suite) {
         ("a_full_stderr_stops_nothing", a_full_stderr),
         ("a_bad_folder_is_reported", a_bad_folder),
         ("a_variable_starts_a_profile", a_profile),
-        ("nothing_stays_in_shared_memory", nothing_stays),
     ] {
         suite
             .test(format!("saving::{name}"), test)
@@ -110,11 +109,6 @@ pub fn play(role: &str) -> Result {
     if role == "handler" {
         // SAFETY: the handler only changes an atomic.
         unsafe { libc::signal(libc::SIGINT, count as *const () as usize) };
-    } else if role == "joiner" {
-        let stream = CudaContext::new(0)?.default_stream();
-        std::thread::spawn(|| Comm::new(stream, &UniqueId::new().unwrap(), 0, 2));
-        println!("ready");
-        sleep(Duration::MAX);
     }
     let comm = Comm::from_env()?;
     let mut x = comm.stream().alloc_zeros::<f32>(4)?;
@@ -222,29 +216,5 @@ fn a_profile() -> Result {
         file?.ok_or("no profile")??.path().display(),
         &["nccl-profile-", "-rank0.jsonl"],
     );
-    Ok(())
-}
-
-/// A process is killed while it waits for another rank.
-fn nothing_stays() -> Result {
-    let folder = TempDir::new()?;
-    let (mut child, _) = start("joiner", folder.path(), &[])?;
-    let open = || {
-        let files = fs::read_dir(format!("/proc/{}/fd", child.id()))
-            .ok()?
-            .flatten();
-        (files.filter_map(|file| fs::read_link(file.path()).ok()))
-            .find(|path| path.starts_with("/dev/shm"))
-    };
-    assert!(soon(|| open().is_some_and(|path| path
-        .metadata()
-        .is_ok_and(|file| file.len() > 0))));
-    let path = open().ok_or("the file has gone")?;
-    child.kill()?;
-    child.wait()?;
-    let (mut next, _) = start("sleeper", folder.path(), &[])?;
-    next.kill()?;
-    next.wait()?;
-    assert!(!path.exists());
     Ok(())
 }

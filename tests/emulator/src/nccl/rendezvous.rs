@@ -14,6 +14,8 @@ use crate::settings::{SETTINGS, variable};
 pub const CHECK_IN: u64 = 0;
 /// Where the emulator's own fields begin in an id.
 const OWN: usize = 40;
+/// A greeting takes a connection and two threads for each pair of processes.
+const MOST_TO_GREET: usize = 64;
 const MAGIC: u64 = u64::from_le_bytes(*b"emulated");
 
 #[derive(Clone, Copy)]
@@ -167,8 +169,11 @@ fn settle(comm: &Comm, rank: usize, members: Vec<Member>) -> Result {
             .find(|&second| members[first].gpu == members[second].gpu)
             .map(|second| (first, second))
     });
+    let is_small = members.len() <= MOST_TO_GREET;
     comm.set_members(rank, members);
-    comm.all_gather("hello", &[])?;
+    if is_small {
+        comm.all_gather("hello", &[])?;
+    }
     match duplicate {
         Some((first, second)) if !sharing => refuse(
             if SETTINGS.version == 21505 {
