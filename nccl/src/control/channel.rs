@@ -14,7 +14,7 @@ use super::process::Control;
 use super::registrar::Listening;
 use super::roster::Gpu;
 use super::shared::Shared;
-use super::wire::{Failure, FailureKind, Leaving, Note, Position};
+use super::wire::{Failure, FailureKind, Leaving, Note, Position, Summary};
 use crate::os::exit;
 use crate::os::mutex::lock;
 use crate::types::digest::mix;
@@ -150,12 +150,10 @@ impl Channel {
         found.flatten()
     }
 
-    /// Brings all ranks up to date with this one, and this one with them. Tells whether any is busy.
-    fn round(&self, limit: Duration) -> Option<bool> {
+    /// Brings all ranks up to date with this one, and this one with them.
+    fn round(&self, limit: Duration) -> Option<Summary> {
         let number = self.change(|node| node.start_round(0))?;
-        self.wait(limit, |node| {
-            node.round(0, number).map(|summary| summary.is_busy)
-        })
+        self.wait(limit, |node| node.round(0, number).cloned())
     }
 
     /// Whether all of the communicator's ranks are on it.
@@ -339,6 +337,11 @@ impl Channel {
         drop((self.shared.has_news).wait_timeout_while(lock(&self.shared.failure), limit, goes_on));
     }
 
+    /// Whether all launches so far are known to be right.
+    pub(crate) fn has_confirmed_all(&self) -> bool {
+        self.shared.order().work(self.shared.id).is_confirmed()
+    }
+
     pub(crate) fn has_confirmed(&self, number: u64) -> bool {
         self.shared.confirmed.load(SeqCst) >= number
     }
@@ -400,13 +403,13 @@ impl Channel {
     /// The ranks that do not answer, and one that has not made this rank's last collective.
     pub(crate) fn laggards(&self) -> (Vec<usize>, Option<(u64, usize)>) {
         let own = self.shared.lanes().collectives();
-        let laggards = |node: &Node| {
-            Some((
-                node.silent_ranks(None),
-                node.slowest.filter(|it| it.0 < own),
-            ))
-        };
-        let (mut silent, slowest) = self.read(laggards).unwrap_or_default();
+        let round = self.round(NOTICE / 5);
+        let slowest = round
+            .and_then(|summary| summary.slowest)
+            .filter(|it| it.0 < own);
+        let mut silent = self
+            .read(|node| Some(node.silent_ranks(None)))
+            .unwrap_or_default();
         silent.sort_unstable();
         (silent, slowest)
     }
@@ -438,7 +441,9 @@ impl Channel {
         let (until, mut is_ready) = (Instant::now() + NOTICE, false);
         while !is_ready && Instant::now() < until && !self.shared.is_spoiled.load(SeqCst) {
             self.change(Node::hurry);
-            let Some(is_busy) = self.round(until.saturating_duration_since(Instant::now())) else {
+            let Some(Summary { is_busy, .. }) =
+                self.round(until.saturating_duration_since(Instant::now()))
+            else {
                 break;
             };
             is_ready = !is_busy;

@@ -102,6 +102,11 @@ impl Work {
         is_unseen || self.is_overtaken || self.sources.0.is_some_and(|it| it.0 < self.finished)
     }
 
+    /// It changes with each launch, and as launches finish.
+    pub fn stage(&self) -> (u64, u64) {
+        (self.launched, self.finished.min(self.launched + 1))
+    }
+
     pub fn has_finished(&self) -> bool {
         self.launched < self.finished && !self.is_captured
     }

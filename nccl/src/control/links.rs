@@ -1,11 +1,10 @@
 //! A rank's edges in the tree, and what has been said on each.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::lanes::Lanes;
 use super::wire::{Frame, Note, Parcel, Question, Status};
-use crate::os::clock::Moment;
 
 /// A neighbour that has said nothing for so long is named as silent.
 const SILENCE: Duration = Duration::from_secs(1);
@@ -27,8 +26,10 @@ pub(super) struct Link {
     /// The latest of each lane, to go with the next frame.
     parcels: BTreeMap<(usize, usize, bool), Parcel>,
     questions: BTreeMap<u16, Questions>,
-    pub status: Option<Status>,
-    pub heard: Moment,
+    pub status: Status,
+    heard: Option<Instant>,
+    /// When its last silence ended, and how long that was. This process may have been the one that was stopped.
+    gap: (Instant, Duration),
     /// Those beyond the neighbour.
     pub silent: Vec<usize>,
 }
@@ -42,8 +43,9 @@ impl Link {
             own_status: None,
             parcels: BTreeMap::new(),
             questions: BTreeMap::new(),
-            status: None,
-            heard: Moment::now(),
+            status: Status::default(),
+            heard: None,
+            gap: (Instant::now(), Duration::ZERO),
             silent: Vec::new(),
         }
     }
@@ -52,6 +54,20 @@ impl Link {
     pub fn open(&mut self) {
         self.output = Some(Vec::new());
         (self.notes, self.collectives, self.own_status) = (0, 0, None);
+    }
+
+    pub fn hear(&mut self) {
+        let now = Instant::now();
+        let gap = self.heard.replace(now).map(|last| now - last);
+        if let Some(gap) = gap.filter(|&gap| gap > self.gap.1 || now > self.gap.0 + SILENCE) {
+            self.gap = (now, gap);
+        }
+    }
+
+    /// What was waiting to be read after a long gap says nothing of the time since.
+    pub fn was_heard_within(&self, limit: Duration) -> bool {
+        let is_stale = self.gap.1 > limit && self.gap.0.elapsed() < limit;
+        self.heard.is_some_and(|heard| heard.elapsed() < limit) && !is_stale
     }
 
     pub fn forget_questions(&mut self) {
@@ -124,7 +140,7 @@ impl Link {
 
     /// The ranks that do not answer, from the neighbour `rank` on.
     pub fn silent_ranks(&self, rank: usize) -> Vec<usize> {
-        match self.heard.elapsed() > SILENCE {
+        match self.heard.unwrap_or(self.gap.0).elapsed() > SILENCE {
             true => vec![rank],
             false => self.silent.clone(),
         }

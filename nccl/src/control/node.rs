@@ -14,12 +14,11 @@ use super::shared::Shared;
 use super::wire::{
     Cause, Failure, FailureKind, Frame, Note, Parcel, Position, Question, Status, Summary,
 };
-use crate::os::clock::Moment;
 use crate::os::mutex::lock;
 
-/// How often the root has all ranks confirm what has finished. Without it, they wait a little longer.
+/// How often the root has all ranks show that they are there. Without it, they wait a little longer.
 const TICK: Duration = Duration::from_millis(200);
-const OWN_TICK: Duration = Duration::from_millis(450);
+const OWN_TICK: Duration = Duration::from_millis(300);
 /// How long a rank waits for all others to hear of its failure before it cancels.
 pub(super) const NOTICE: Duration = Duration::from_millis(500);
 pub(super) const DIED: &str =
@@ -44,12 +43,12 @@ pub(super) struct Node {
     count: u64,
     /// For each depth, the last round that has ended.
     rounds: BTreeMap<u16, (u64, Summary)>,
-    /// When that began, of any depth. It counts the time that this process is stopped.
-    in_touch: Instant,
+    /// How far the work had come when the last confirmation began.
+    confirmed_at: (u64, u64),
     confirmations: Vec<Confirmation>,
     /// As deep as one has had to go.
     depth: u16,
-    pub slowest: Option<(u64, usize)>,
+    slowest: Option<(u64, usize)>,
     /// The round that collects the calls of a mismatch.
     describing: Option<(u64, Instant)>,
     next_tick: Instant,
@@ -67,7 +66,7 @@ impl Node {
             queries: Vec::new(),
             count: 0,
             rounds: BTreeMap::new(),
-            in_touch: Instant::now(),
+            confirmed_at: (0, 0),
             confirmations: Vec::new(),
             depth: 0,
             slowest: None,
@@ -120,6 +119,7 @@ impl Node {
     /// Returns its number, which `Shared::confirmed` reaches if all is well.
     pub fn start_confirmation(&mut self) -> u64 {
         let finished = self.shared.order().work(self.shared.id).finished;
+        self.confirmed_at = self.shared.order().work(self.shared.id).stage();
         let (depth, round) = (self.depth, self.start_round(self.depth));
         self.confirmations.push(Confirmation {
             number: round,
@@ -130,9 +130,11 @@ impl Node {
         round
     }
 
-    /// Confirms in the background, so that finished work soon stops being a reason for doubt.
+    /// Compares new calls in the background, and confirms those that have finished, which then stop
+    /// being a reason for doubt.
     pub fn hurry(&mut self) {
-        if self.confirmations.is_empty() && !self.notes.is_spoiled {
+        let has_moved = self.confirmed_at != self.shared.order().work(self.shared.id).stage();
+        if has_moved && self.confirmations.is_empty() && !self.notes.is_spoiled {
             self.start_confirmation();
         }
     }
@@ -194,7 +196,7 @@ impl Node {
             }
             Note::WantsHistory => shared.wants_history.store(true, SeqCst),
             Note::Leaving(..) => shared.has_departures.store(true, SeqCst),
-            Note::Gone(rank, _) => self.lose(rank),
+            Note::Gone(rank, status) => self.lose(rank, status),
             Note::Made(..) | Note::Split(..) => {}
         }
     }
@@ -209,30 +211,28 @@ impl Node {
         self.shared.has_news.notify_all();
     }
 
-    /// Its process refuses a connection.
+    /// Its process refuses a connection. A rank cancels once all know, or after the notice. So it can
+    /// have done so unheard only if it has been silent for as long.
     pub fn find_gone(&mut self, rank: usize) {
-        self.post(Note::Gone(
-            rank,
-            self.links.get(&rank).and_then(|link| link.status),
-        ));
+        let link = self
+            .links
+            .get(&rank)
+            .filter(|link| link.was_heard_within(NOTICE));
+        self.post(Note::Gone(rank, link.map(|link| link.status)));
     }
 
-    fn lose(&mut self, rank: usize) {
+    fn lose(&mut self, rank: usize, status: Option<Status>) {
         self.shared.has_departures.store(true, SeqCst);
-        let own = self.links.get(&rank).and_then(|link| link.status);
-        if let Some(noted) = self.notes.gone.get_mut(&rank) {
-            *noted = noted
-                .iter()
-                .copied()
-                .chain(own)
-                .max_by_key(|status| status.collectives);
-        }
-        // A rank cancels once all know, or after the notice. So it can have done so unheard only
-        // if this one has been out of touch for as long.
+        let own = self.links.get(&rank).map(|link| link.status);
+        let latest = own
+            .into_iter()
+            .chain(status)
+            .max_by_key(|it| it.collectives);
+        self.notes.gone.insert(rank, latest.unwrap_or_default());
         let board = self.shared.board.as_ref();
         let may_have_cancelled = match &self.notes.failure {
             Some(failure) if failure.kind != FailureKind::Died => true,
-            _ => self.in_touch.elapsed() > NOTICE && !board.is_some_and(|it| it.has_no_failure()),
+            _ => status.is_none() && !board.is_some_and(|board| board.has_no_failure()),
         };
         if may_have_cancelled && !self.notes.leaving.contains_key(&rank) || rank == self.shared.rank
         {
@@ -251,23 +251,20 @@ impl Node {
         let shared = Arc::clone(&self.shared);
         if self.notes.gone.is_empty()
             || self.notes.is_spoiled
+            || shared.board.as_ref().is_some_and(|board| board.is_clear())
             || shared.order().work(shared.id).is_confirmed()
         {
             return;
         }
-        let board = shared.board.as_ref();
-        let unknown = self.notes.gone.iter().find_map(|(&rank, &status)| {
-            let leaving = self.notes.leaving.get(&rank);
-            let status = leaving.map(|leaving| leaving.status).or(status);
-            let is_exposed = status.is_none_or(|status| status.is_exposed)
-                && !board.is_some_and(|board| board.is_clear());
-            let is_uncompared = leaving.is_none()
-                && !board.is_some_and(|board| board.is_whole())
-                && shared
-                    .lanes()
-                    .is_ahead_of(rank, status.unwrap_or_default().collectives);
-            let reason = leaving.map_or(DIED, |leaving| &leaving.reason);
-            (is_exposed || is_uncompared).then(|| (rank, reason.to_owned()))
+        let unknown = self.notes.gone.iter().find_map(|(&rank, last)| {
+            let (is_unknown, reason) = match self.notes.leaving.get(&rank) {
+                Some(leaving) => (leaving.status.is_exposed, &*leaving.reason),
+                None => (
+                    last.is_exposed || shared.lanes().is_ahead_of(rank, last.collectives),
+                    DIED,
+                ),
+            };
+            is_unknown.then(|| (rank, reason.to_owned()))
         });
         if let Some((rank, reason)) = unknown {
             self.distrust(rank, &reason);
@@ -292,7 +289,7 @@ impl Node {
     pub fn receive(&mut self, from: usize, frame: Frame) {
         let (shared, gone) = (Arc::clone(&self.shared), self.notes.gone.len());
         let mut link = self.links.get_mut(&from);
-        link.iter_mut().for_each(|link| link.heard = Moment::now());
+        link.iter_mut().for_each(|link| link.hear());
         let mut differing = None;
         match (frame, link) {
             (Frame::Collectives(start, words), _) => {
@@ -303,7 +300,7 @@ impl Node {
             }
             (Frame::Parcel(parcel), _) => self.pass_on(parcel),
             (Frame::Note(note), _) => self.post(note),
-            (Frame::Status(status), Some(link)) => link.status = Some(status),
+            (Frame::Status(status), Some(link)) => link.status = status,
             (Frame::Ping(silent), Some(link)) => {
                 link.silent = silent;
                 if self.tree.parent == Some(from) {
@@ -443,7 +440,6 @@ impl Node {
         for Query {
             asker,
             depth,
-            since,
             summary,
             ..
         } in done
@@ -453,7 +449,7 @@ impl Node {
                     answers.push((rank, Frame::Answer(question, summary)))
                 }
                 Asker::Own(number) if self.round(depth, number).is_none() => {
-                    (self.in_touch, self.slowest) = (self.in_touch.max(since), summary.slowest);
+                    self.slowest = summary.slowest;
                     self.rounds.insert(depth, (number, summary));
                     has_ended_round = true;
                 }

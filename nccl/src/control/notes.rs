@@ -14,7 +14,7 @@ pub(super) struct Notes {
     pub wants_history: bool,
     made: BTreeMap<usize, String>,
     pub leaving: BTreeMap<usize, Leaving>,
-    pub gone: BTreeMap<usize, Option<Status>>,
+    pub gone: BTreeMap<usize, Status>,
     /// By the split's number and the rank.
     pub splits: BTreeMap<(usize, usize), Option<(usize, usize)>>,
 }
@@ -41,7 +41,7 @@ impl Notes {
             Note::WantsHistory => !std::mem::replace(&mut self.wants_history, true),
             Note::Made(rank, call) => add(&mut self.made, *rank, call),
             Note::Leaving(rank, leaving) => add(&mut self.leaving, *rank, leaving),
-            Note::Gone(rank, status) => add(&mut self.gone, *rank, status),
+            Note::Gone(rank, status) => add(&mut self.gone, *rank, &status.unwrap_or_default()),
             Note::Split(rank, number, place) => add(&mut self.splits, (*number, *rank), place),
         };
         self.all.extend(is_new.then(|| note.clone()));

@@ -35,7 +35,7 @@ enum Step {
 pub(super) struct Query {
     pub asker: Asker,
     pub depth: u16,
-    pub since: Instant,
+    since: Instant,
     /// For each neighbour that has yet to answer: its first question that will do, and the round
     /// trips so far.
     pub awaited: BTreeMap<usize, (u64, u32)>,

@@ -159,9 +159,9 @@ proptest! {
         let mut job = Job::new(&hosts, std::slice::from_ref(&ranks));
         let (odd, at) = (*odd.get(&ranks), at.index(4));
         for &rank in &ranks {
-            for index in 0..made[rank] {
+            for (index, &choice) in order[..made[rank]].iter().enumerate() {
                 job.call((0, rank), LaneId::Collectives, usize::from((rank, index) == (odd, at)));
-                job.deliver(order[index], |_| {});
+                job.deliver(choice, |_| {});
             }
         }
         let differs = made[odd] > at && ranks.iter().any(|&rank| rank != odd && made[rank] > at);
@@ -188,7 +188,7 @@ proptest! {
         let failure = job.node(0, to).notes.failure.as_ref().map(|failure| failure.kind);
         // On a slow machine, the rank may have been out of touch for too long to trust the dead one.
         let was_slow = failure == Some(FailureKind::Died);
-        prop_assert!(is_ok == !differs || was_slow && !is_ok, "{failure:?}");
+        prop_assert!(is_ok != differs || was_slow && !is_ok, "{failure:?}");
     }
 
     /// Each rank has a communicator with the next, and a ring closes. Nobody is told of the cancel.

@@ -118,7 +118,7 @@ pub(super) enum Note {
     /// A rank's call at the mismatch.
     Made(usize, String),
     Leaving(usize, Box<Leaving>),
-    /// Its sockets are closed.
+    /// Its sockets are closed. With no status, it may have cancelled unheard.
     Gone(usize, Option<Status>),
     /// A rank's colour and new rank in the split of that number.
     Split(usize, usize, Option<(usize, usize)>),

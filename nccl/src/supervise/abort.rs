@@ -180,12 +180,8 @@ fn begin(state: &Arc<CommState>, timeout: Duration) -> bool {
         let pending = PendingAbort::new(&own, &mut own.wait_for_handle());
         pending.run();
         drop(std::mem::take(&mut *lock(&own.linked)));
-        if own.progress.has_passed(own.progress.placed())
-            && let Some(mut scratch) = try_lock(&own.host_scratch)
-        {
-            // In time for the program's next communicator, which would otherwise allocate.
-            scratch.release(true);
-        }
+        // In time for the program's next communicator, which would otherwise allocate.
+        release_scratch(&own);
         (own.health).advance_teardown(Teardown::Running, Teardown::Finished);
         outlive_kernels(own);
     });
@@ -197,18 +193,23 @@ fn begin(state: &Arc<CommState>, timeout: Duration) -> bool {
     spawned.is_ok()
 }
 
+/// Returns whether nothing uses it any more. A call that holds it can still add a marker.
+fn release_scratch(state: &CommState) -> bool {
+    let has_ended = |_: &_| state.progress.has_passed(state.progress.placed());
+    let scratch = try_lock(&state.host_scratch).filter(has_ended);
+    scratch.map(|mut scratch| scratch.release(true)).is_some()
+}
+
 /// Keeps the state, and so its markers' streams and its memory, until its kernels have ended. NCCL's
 /// abort may return before they have even started, and a borrowed communicator is never aborted.
 fn outlive_kernels(state: Arc<CommState>) {
-    let last = state.progress.placed();
     let backoff = Backoff::sleeping(16, Duration::from_micros(100), Duration::from_millis(100));
-    while !state.progress.has_passed(last) {
+    while !release_scratch(&state) {
         backoff.pause();
         if exit::unless_exiting(|| state.refresh_progress()) != Some(Ok(())) {
             return std::mem::forget(state);
         }
     }
-    lock(&state.host_scratch).release(true);
     // A framework may not know yet that its replays were cancelled.
     if state.progress.is_idle() {
         exit::unless_exiting(|| Features::release(&state));

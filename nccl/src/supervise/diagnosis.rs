@@ -42,7 +42,12 @@ pub(crate) fn headline(error: &Error) -> String {
 /// What the channel has heard, with what this rank was doing.
 pub(crate) fn of_failure(state: &CommState, operation: &'static str, failure: Failure) -> Error {
     let (origin, by, cause) = (state.origin(operation), failure.rank, failure.cause);
-    let own = stuck_call(state, &state.history.snapshot().0);
+    let (records, _) = state.history.snapshot();
+    // Its kernel may have run to its end on the other rank's garbage.
+    let last = records
+        .last()
+        .filter(|_| !state.channel.has_confirmed_all());
+    let own = stuck_call(state, &records).or_else(|| Some((last?.to_string(), None)));
     let own = own.map_or_else(String::new, |(call, _)| {
         format!("\n  rank {} was in {call}", state.rank)
     });
