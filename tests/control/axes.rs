@@ -123,6 +123,8 @@ fn a_server_goes_on_decoding(team: &Team) -> Result {
         });
         let vote = || u8::from(has_failed.load(Ordering::Relaxed));
         while mesh["tp"].all_reduce_scalar(vote(), nccl::ReduceOp::Min)? == 0 {
+            // So that its peer is in a wait when the update's deadline passes.
+            pause(20 * (rank as u64 % 2));
             mesh["tp"].all_reduce(&src, &mut x, Sum)?;
             mesh["tp"].synchronize()?;
             assert_all(team, &x, 2)?;

@@ -8,7 +8,7 @@ use nccl::{Comm, Error, Graph, MemoryKind};
 use nccl_harness::fixture::{Team, assert_says};
 use nccl_harness::{Result, Suite};
 
-use crate::worlds::{self, LEN, fails_soon, join, ones, pause, scenarios};
+use crate::worlds::{self, LEN, exit, fails_soon, join, ones, scenarios};
 
 pub fn register(suite: &mut Suite) {
     let collectives = scenarios![
@@ -299,11 +299,9 @@ fn after_leaving(team: &Team) -> Result {
     let (comm, mut x) = (join(team)?, ones(team)?);
     if team.rank() == 0 {
         comm.all_reduce_in_place(&mut x.slice_mut(..0), Sum)?;
-        team.barrier();
-        return Ok(comm.close()?);
+        exit(team);
     }
     team.barrier();
-    pause(500);
     comm.all_reduce_in_place(&mut x.slice_mut(..0), Max)?;
     let error = fails_soon(team, Instant::now(), comm.synchronize());
     assert_says(

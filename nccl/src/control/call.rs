@@ -34,8 +34,10 @@ pub(crate) enum Place {
     Plain,
     /// At that byte, which only checking mode compares.
     Registered(u64),
-    /// In the window of that number, and at that byte if the peers use the buffer.
-    Window(u32, Option<u64>),
+    /// In the window of that number, at that byte.
+    Window(u32, u64),
+    /// Anywhere in it, for a buffer that the peers do not use.
+    InWindow(u32),
     /// Anywhere in either, for a message that is not copied.
     Direct,
 }
@@ -47,7 +49,8 @@ impl Place {
             Self::Plain => 0,
             Self::Registered(_) => 1,
             Self::Direct => 2,
-            Self::Window(number, byte) => mix(mix(0, number.into()), byte.unwrap_or(0)),
+            Self::Window(number, byte) => mix(mix(0, number.into()), byte),
+            Self::InWindow(number) => mix(1, number.into()),
         }
     }
 }
@@ -57,8 +60,8 @@ impl fmt::Display for Place {
         match self {
             Self::Plain => f.write_str("plain memory"),
             Self::Registered(byte) => write!(f, "registered memory at byte {byte}"),
-            Self::Window(number, Some(byte)) => write!(f, "window {number} at byte {byte}"),
-            Self::Window(number, None) => write!(f, "window {number}"),
+            Self::Window(number, byte) => write!(f, "window {number} at byte {byte}"),
+            Self::InWindow(number) => write!(f, "window {number}"),
             Self::Direct => f.write_str("registered memory, with zero copies"),
         }
     }
@@ -100,7 +103,7 @@ impl Call {
         let signature = &self.signature;
         let data_type = signature.data_type.unwrap_or(DataType::U8);
         let mut digest = self.label.as_ref().map_or(0, |label| label.digest);
-        if self.places != [Place::Plain; 2] {
+        if !matches!(self.places, [Place::Plain, Place::Plain]) {
             digest = (self.places.iter()).fold(digest, |digest, place| mix(digest, place.digest()));
         }
         if let Some(elements) = self.elements {
@@ -123,14 +126,28 @@ impl Call {
             Peers::Root(root) => root as u64,
             _ => 0,
         };
-        let operator = signature.operator.unwrap_or_default().bytes();
+        // Three letters tell the operators apart.
+        let operator = signature
+            .operator
+            .and_then(|name| name.as_bytes().first_chunk());
+        let [a, b, c] = operator.copied().unwrap_or_default();
+        let small = [kind as u8, data_type as u8, a, b, c, 0, 0, 0];
         let parts = [
-            kind as u64 | (data_type as u64) << 8 | root << 16,
-            signature.count.unwrap_or(0) as u64,
-            operator.fold(0_u64, |sum, byte| sum.rotate_left(8) ^ u64::from(byte)),
-            u64::from(signature.row_len) | u64::from(signature.lengths) << 32,
+            (
+                u64::from_le_bytes(small) | root << 40,
+                0x8cb9_2ba7_2f3d_8dd7,
+            ),
+            (signature.count.unwrap_or(0) as u64, 0xa076_1d64_78bd_642f),
+            (
+                u64::from(signature.row_len) | u64::from(signature.lengths) << 32,
+                0xe703_7ed1_a0b4_28db_u64,
+            ),
         ];
-        Word::new(parts.into_iter().fold(digest, mix), self.layout)
+        // The products do not wait for each other, as a chain of mixes would.
+        let sum = parts.into_iter().fold(0, |sum, (part, odd)| {
+            part.wrapping_mul(odd).wrapping_add(sum)
+        });
+        Word::new(mix(digest, sum), self.layout)
     }
 
     /// All that must be equal, in words.
@@ -160,5 +177,35 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at {}", self.what(), self.location)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::types::reduction::ReduceOp::*;
+    use crate::types::reduction::{Operator, PreMulSum};
+
+    #[test]
+    fn calls_that_differ_in_anything_have_different_words() {
+        let operators = [Sum, Prod, Min, Max, Avg].map(Operator::Plain);
+        let (mut words, mut calls) = (HashSet::new(), 0);
+        for operator in operators.into_iter().chain([PreMulSum(2.0_f32).into()]) {
+            for number in 0..3 * 2 * 2 * 4 * 16 {
+                let signature = Signature {
+                    operator: Some(operator.name()),
+                    peers: Peers::Root(number % 3),
+                    data_type: Some([DataType::F32, DataType::U32][number / 3 % 2]),
+                    lengths: (number / 6 % 2) as u32,
+                    count: Some((number / 12 % 4) << (number / 48 * 2) | 1 << 40 << (number / 48)),
+                    ..Signature::of(Kind::Reduce)
+                };
+                words.insert(Call::new(&signature, Location::caller(), None).word().0);
+                calls += 1;
+            }
+        }
+        assert_eq!(words.len(), calls);
     }
 }

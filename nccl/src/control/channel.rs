@@ -17,7 +17,6 @@ use super::shared::Shared;
 use super::wire::{Failure, FailureKind, Leaving, Note, Position, Summary};
 use crate::os::exit;
 use crate::os::mutex::lock;
-use crate::types::digest::mix;
 
 /// How long work may stand still before a rank that has left counts as the reason. One that has died
 /// may have done its part first, so that takes longer.
@@ -55,7 +54,7 @@ impl Calls<'_> {
 
     /// One that is recorded or captured counts only when it is replayed.
     #[inline(always)]
-    pub(crate) fn add(&mut self, lane: LaneId, call: Call, is_counted: bool) {
+    pub(crate) fn add(&mut self, lane: LaneId, call: &Call, is_counted: bool) {
         let (
             word,
             Shared {
@@ -71,10 +70,11 @@ impl Calls<'_> {
             LaneId::To(peer) => Some((peer, 1)),
             LaneId::From(peer) => Some((peer, 2)),
         };
-        let place = peer.map_or(0, |(peer, direction)| {
-            (peer as u64 * 4 + direction).rotate_right(24)
-        });
-        self.digest = mix(self.digest ^ place ^ u64::from(is_counted), word.0);
+        let place = peer.map_or(0, |(peer, direction)| peer as u64 * 4 + direction);
+        let own = word
+            .0
+            .wrapping_add((place << 1 | u64::from(is_counted)).rotate_right(24));
+        self.digest = (self.digest.rotate_left(5) ^ own).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         if !is_counted
             || peer.is_some_and(|(peer, _)| {
                 peer == *rank || roster.len() < *size && !roster.contains_key(&peer)
@@ -94,6 +94,7 @@ impl Calls<'_> {
 }
 
 /// A launch between its announcement and NCCL's answer.
+#[derive(Clone, Copy)]
 pub(crate) struct Launching {
     pub ticket: u64,
     /// Its digest, if it is the first of its kind.
@@ -249,7 +250,7 @@ impl Channel {
     /// NCCL has taken the launch, refused it, or failed. A failure that may have cancelled anything
     /// has been [reported](Self::fail).
     #[inline(always)]
-    pub(crate) fn launched(&self, launching: &Launching, is_taken: bool, is_refused: bool) {
+    pub(crate) fn launched(&self, launching: Launching, is_taken: bool, is_refused: bool) {
         if is_refused {
             self.shared.lanes().take_back();
         }

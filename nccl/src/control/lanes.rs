@@ -129,7 +129,9 @@ pub(super) struct Lanes {
     is_alone: bool,
     collectives: Lane,
     pairs: BTreeMap<LaneId, Lane>,
-    recent: VecDeque<(LaneId, u64, Call)>,
+    /// A ring, and how many calls it has been given.
+    recent: Vec<(LaneId, u64, Call)>,
+    pushed: usize,
     /// The number of the launch that is being made or was made last.
     pub launch: u64,
     pub first_launch: Option<FirstLaunch>,
@@ -148,7 +150,8 @@ impl Lanes {
             is_alone,
             collectives,
             pairs: BTreeMap::new(),
-            recent: VecDeque::with_capacity(RECENT),
+            recent: Vec::with_capacity(RECENT),
+            pushed: 0,
             launch: 0,
             first_launch: None,
             known: Box::new([0; KNOWN_LAUNCHES]),
@@ -166,7 +169,7 @@ impl Lanes {
     /// Adds a call of this rank's. Returns its number and whether it agrees with those heard of,
     /// unless its lane is not counted.
     #[inline(always)]
-    pub fn push(&mut self, id: LaneId, word: Word, call: Call) -> Option<(u64, bool)> {
+    pub fn push(&mut self, id: LaneId, word: Word, call: &Call) -> Option<(u64, bool)> {
         let (launch, is_alone) = (self.launch, self.is_alone);
         let lane = Some(self.lane(id)).filter(|lane| !lane.is_off)?;
         let index = lane.made;
@@ -178,10 +181,14 @@ impl Lanes {
             lane.base = lane.made;
         }
         let agrees = lane.merge(index, word);
-        if self.recent.len() == RECENT {
-            self.recent.pop_front();
+        match self.recent.get_mut(self.pushed % RECENT) {
+            Some(old) => {
+                (old.0, old.1) = (id, index);
+                old.2.clone_from(call);
+            }
+            None => self.recent.push((id, index, call.clone())),
         }
-        self.recent.push_back((id, index, call));
+        self.pushed += 1;
         Some((index, agrees))
     }
 
@@ -282,12 +289,17 @@ impl Lanes {
         self.collectives.made > collectives || lanes.any(|it| !it.is_off && it.made > it.theirs)
     }
 
+    fn newest_first(&self) -> impl Iterator<Item = &(LaneId, u64, Call)> {
+        let (newer, older) = self.recent.split_at(self.pushed % RECENT);
+        older.iter().chain(newer).rev()
+    }
+
     pub fn recent_call(&self, position: Position) -> Option<&Call> {
         let is_it = |(id, index, _): &&(LaneId, u64, Call)| {
             let lane = self.pairs.get(id).unwrap_or(&self.collectives);
             id.position(self.rank, *index) == position && *index < lane.made
         };
-        self.recent.iter().rfind(is_it).map(|(.., call)| call)
+        self.newest_first().find(is_it).map(|(.., call)| call)
     }
 
     /// This rank's recent calls that a peer may not have made, the newest first.
@@ -296,7 +308,7 @@ impl Lanes {
             let lane = self.pairs.get(&id).unwrap_or(&self.collectives);
             (lane.base..lane.made).contains(&index)
         };
-        let open = self.recent.iter().rev().filter(is_open);
+        let open = self.newest_first().filter(is_open);
         open.map(|(id, index, call)| (id.position(self.rank, *index), call))
     }
 }

@@ -76,7 +76,7 @@ impl Job {
         );
         let shared = Arc::clone(&node.shared);
         shared.order().launch(shared.id, true, false);
-        let (index, agrees) = shared.lanes().push(lane, call.word(), call).unwrap();
+        let (index, agrees) = shared.lanes().push(lane, call.word(), &call).unwrap();
         if !agrees {
             node.mismatch(lane.position(rank, index));
         }
@@ -230,7 +230,7 @@ proptest! {
             let lane = [LaneId::Collectives, LaneId::To(next), LaneId::From(next)][usize::from(byte % 3)];
             let node = job.node(0, rank);
             let call = Call::new(&Signature::of(Kind::Send), Location::caller(), None);
-            node.shared.lanes().push(lane, call.word(), call);
+            node.shared.lanes().push(lane, call.word(), &call);
             node.start_confirmation();
             job.deliver(choice, |bytes| {
                 *at.get_mut(bytes) = byte >> (byte % 8);

@@ -14,7 +14,7 @@ impl Word {
     /// A `detail` of 0 matches any.
     #[inline]
     pub fn new(digest: u64, detail: u32) -> Self {
-        let detail = u64::from(detail) % Self::DETAIL + u64::from(detail != 0);
+        let detail = (u64::from(detail) & Self::DETAIL).max((detail != 0).into());
         Self(digest >> (64 - Self::BITS) & !Self::DETAIL | detail)
     }
 
@@ -41,7 +41,7 @@ mod tests {
         assert_eq!(one.merge(two), None);
         assert_eq!(open.merge(Word::new(0, 0)), None);
         assert_eq!(
-            Word::new(0, Word::DETAIL as u32).merge(Word::new(0, 7)),
+            Word::new(0, Word::DETAIL as u32 + 1).merge(Word::new(0, 7)),
             None
         );
     }

@@ -69,7 +69,7 @@ fn text_of(entry: &Entry<'_, '_>) -> CallText {
     if !matches!(entry.counts_as, CountsAs::Recorded(_)) {
         calls_of(entry, |lane, call| {
             if lane == LaneId::Collectives {
-                own = call;
+                own = call.clone();
             }
         });
     }

@@ -3,91 +3,69 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use smallvec::SmallVec;
-
 use super::failure::Failure;
-use crate::control::{Call, Calls, LaneId, Launching, Place};
+use crate::control::{Call, Calls, LaneId, Place};
 use crate::feature::Features;
 use crate::feature::entry::{CountsAs, Entry, StreamBatch};
 use crate::operations::signature::{Kind, Peers, Signature};
-use crate::state::comm_state::CommState;
 use crate::supervise::abort::mark_cancelled;
 use crate::supervise::diagnosis;
 use crate::types::digest::mix;
 use crate::types::error::Error;
 
-/// Each communicator's part in a launch. However the launch ends, its peers hear of that.
-#[derive(Default)]
-pub(super) struct Announcement<'e>(SmallVec<[(&'e CommState, Launching); 1]>);
-
-impl<'e> Announcement<'e> {
-    /// The handles are locked. It fails if another rank has already made a different call.
-    #[inline(always)]
-    pub(super) fn make(
-        &mut self,
-        entries: &[Entry<'e, '_>],
-        batches: &[StreamBatch<'e>],
-    ) -> Result<(), Failure> {
-        let mut outcome = Ok(());
-        for batch in batches {
-            let state = batch.state();
-            if self
-                .0
-                .last()
-                .is_some_and(|(last, _)| std::ptr::eq(*last, &**state))
-            {
-                continue;
-            }
-            let is_on_host = matches!(
-                entries[0].counts_as,
-                CountsAs::HostRound | CountsAs::Comparison
-            );
-            let is_mixed = batch.is_replay && batches.len() > 1;
-            let launching = state.channel.announce(
-                !is_on_host && !batch.is_capturing,
-                is_mixed,
-                #[inline(always)]
-                |calls: &mut Calls<'_>| {
-                    for entry in entries
-                        .iter()
-                        .filter(|it| Arc::ptr_eq(&it.target.state, state))
-                    {
-                        let is_unseen = batch.is_capturing && entry.target.recording.is_none();
-                        calls_of(
-                            entry,
-                            #[inline(always)]
-                            |lane, call| {
-                                if is_unseen && lane != LaneId::Collectives {
-                                    calls.stop_counting(lane);
-                                }
-                                calls.add(lane, call, !batch.is_capturing)
-                            },
-                        );
-                    }
-                },
-            );
-            state.progress.set_ticket(launching.ticket);
-            if launching.differs {
-                outcome = Err(differs(batch));
-            }
-            self.0.push((state, launching));
-        }
-        outcome
-    }
-
-    #[inline(always)]
-    pub(super) fn end(&mut self, outcome: &Result<(), Failure>) {
-        while let Some((state, launching)) = self.0.pop() {
-            // When NCCL cannot connect, it cancels the communicator's earlier kernels unasked.
-            if let Err(Failure::Fatal(error)) = outcome
-                && let Error::Nccl { .. } = **error
-            {
-                mark_cancelled(state, error);
-            }
-            let is_refused = matches!(outcome, Err(Failure::Refused(_)));
-            (state.channel).launched(&launching, outcome.is_ok(), is_refused);
+/// Announces each communicator's part, in its first batch. The handles are locked. It fails if another
+/// rank has already made a different call.
+#[inline(always)]
+pub(super) fn announce(
+    entries: &[Entry<'_, '_>],
+    batches: &[StreamBatch<'_>],
+) -> Result<(), Failure> {
+    let mut outcome = Ok(());
+    for (index, batch) in batches.iter().enumerate() {
+        let is_first = index == 0 || !Arc::ptr_eq(batches[index - 1].state(), batch.state());
+        if is_first && announce_one(entries, batch, batch.is_replay && batches.len() > 1) {
+            outcome = Err(differs(batch));
         }
     }
+    outcome
+}
+
+/// Returns whether the calls differ. Inlined, it would crowd the other stages out of their registers.
+#[inline(never)]
+fn announce_one(entries: &[Entry<'_, '_>], batch: &StreamBatch<'_>, is_mixed: bool) -> bool {
+    let (state, is_counted) = (batch.state(), !batch.is_capturing);
+    let is_on_host = matches!(
+        entries[0].counts_as,
+        CountsAs::HostRound | CountsAs::Comparison
+    );
+    let launching = state.channel.announce(
+        is_counted && !is_on_host,
+        is_mixed,
+        #[inline(always)]
+        |calls: &mut Calls<'_>| {
+            for entry in entries
+                .iter()
+                .filter(|it| Arc::ptr_eq(&it.target.state, state))
+            {
+                calls_of(
+                    entry,
+                    #[inline(always)]
+                    |lane, call| {
+                        if !is_counted
+                            && entry.target.recording.is_none()
+                            && lane != LaneId::Collectives
+                        {
+                            calls.stop_counting(lane);
+                        }
+                        calls.add(lane, call, is_counted)
+                    },
+                );
+            }
+        },
+    );
+    state.progress.set_ticket(launching.ticket);
+    batch.launching.set(Some(launching));
+    launching.differs
 }
 
 #[cold]
@@ -96,26 +74,54 @@ fn differs(batch: &StreamBatch<'_>) -> Failure {
     Failure::Differs(diagnosis::of_failure(batch.state(), batch.name, failure).into())
 }
 
-impl Drop for Announcement<'_> {
-    /// Only a panic leaves any.
-    #[inline(always)]
-    fn drop(&mut self) {
-        (self.0.iter()).for_each(|(state, it)| state.channel.launched(it, false, false));
+/// Tells the channels what NCCL made of the launch. After a panic nobody does, so waits only take
+/// the longer way.
+#[inline(always)]
+pub(super) fn announce_end(batches: &[StreamBatch<'_>], outcome: &Result<(), Failure>) {
+    for batch in batches {
+        let Some(launching) = batch.launching.take() else {
+            continue;
+        };
+        // When NCCL cannot connect, it cancels the communicator's earlier kernels unasked.
+        if let Err(Failure::Fatal(error)) = outcome
+            && let Error::Nccl { .. } = **error
+        {
+            mark_cancelled(batch.state(), error);
+        }
+        let is_refused = matches!(outcome, Err(Failure::Refused(_)));
+        (batch.state().channel).launched(launching, outcome.is_ok(), is_refused);
     }
 }
 
 /// Gives `add` what other ranks must match: a collective, or each end of a message.
 #[inline(always)]
-pub(crate) fn calls_of(entry: &Entry<'_, '_>, mut add: impl FnMut(LaneId, Call)) {
-    let signature = entry.signature;
-    let mut call = Call::new(signature, entry.location, entry.target.label.clone());
+pub(crate) fn calls_of(entry: &Entry<'_, '_>, mut add: impl FnMut(LaneId, &Call)) {
+    let is_plain = matches!(entry.counts_as, CountsAs::Itself)
+        && entry.signature.is_collective()
+        && entry.signature.kind != Kind::AllToAllUneven
+        && !entry.target.state.has_registered.load(Ordering::Relaxed)
+        && entry.operands.iter().all(|buffer| buffer.layout == 0);
+    match is_plain {
+        true => add(LaneId::Collectives, &call_of(entry)),
+        false => any_calls_of(entry, &mut add),
+    }
+}
+
+#[inline(always)]
+fn call_of(entry: &Entry<'_, '_>) -> Call {
+    Call::new(entry.signature, entry.location, entry.target.label.clone())
+}
+
+#[inline(never)]
+fn any_calls_of(entry: &Entry<'_, '_>, mut add: &mut dyn FnMut(LaneId, &Call)) {
+    let (signature, mut call) = (entry.signature, call_of(entry));
     match entry.counts_as {
         CountsAs::Recorded(calls) => {
-            return calls.iter().for_each(|(lane, it)| add(*lane, it.clone()));
+            return calls.iter().for_each(|(lane, it)| add(*lane, it));
         }
         CountsAs::Comparison => {
             (call.signature, call.label) = (Signature::of(Kind::Comparison), None);
-            return add(LaneId::Collectives, call);
+            return add(LaneId::Collectives, &call);
         }
         CountsAs::Itself | CountsAs::HostRound => {}
     }
@@ -127,14 +133,14 @@ pub(crate) fn calls_of(entry: &Entry<'_, '_>, mut add: impl FnMut(LaneId, Call))
         for (peer, &(sent, received)) in entry.enqueue.transfers().iter().enumerate() {
             add(
                 LaneId::To(peer),
-                Call {
+                &Call {
                     elements: Some(sent),
                     ..call.clone()
                 },
             );
             add(
                 LaneId::From(peer),
-                Call {
+                &Call {
                     elements: Some(received),
                     ..call.clone()
                 },
@@ -152,14 +158,14 @@ pub(crate) fn calls_of(entry: &Entry<'_, '_>, mut add: impl FnMut(LaneId, Call))
     if has_registered {
         add_places(entry, &mut call);
     }
-    add(LaneId::Collectives, call)
+    add(LaneId::Collectives, &call)
 }
 
 fn messages_of(
     entry: &Entry<'_, '_>,
     call: &Call,
     has_registered: bool,
-    add: &mut impl FnMut(LaneId, Call),
+    add: &mut impl FnMut(LaneId, &Call),
 ) {
     let (signature, last) = (entry.signature, entry.operands.len().saturating_sub(1));
     let ends = [
@@ -181,7 +187,7 @@ fn messages_of(
             .map(|data_type| bytes / data_type.size());
         add(
             lane,
-            Call {
+            &Call {
                 elements,
                 places: [place; 2],
                 ..call.clone()
@@ -232,8 +238,8 @@ fn add_places(entry: &Entry<'_, '_>, call: &mut Call) {
         _ => [false; 2],
     };
     for (place, is_private) in call.places.iter_mut().zip(are_private) {
-        if let (Place::Window(_, offset), true) = (place, is_private) {
-            *offset = None;
+        if let (Place::Window(number, _), true) = (*place, is_private) {
+            *place = Place::InWindow(number);
         }
     }
 }

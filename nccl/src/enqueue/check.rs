@@ -60,6 +60,7 @@ pub(super) fn check<'e>(
                     is_replay: entry.signature.kind == Kind::Replay,
                     name,
                     sequence: Cell::new(None),
+                    launching: Cell::new(None),
                 });
             }
         }

@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::acquire::acquire;
-use super::announce::Announcement;
+use super::announce::{announce, announce_end};
 use super::buffers::BufferGuard;
 use super::check::check;
 use super::failure::Failure;
@@ -58,14 +58,13 @@ fn stages<'e>(
     // SAFETY: the entries are borrowed until the release, which follows the copies back.
     let mut issued =
         unsafe { acquire(entries, &mut buffers, &mut temporaries, &mut spans, joined) };
-    let mut announcement = Announcement::default();
     if issued.is_ok() {
-        issued = announcement.make(entries, batches);
+        issued = announce(entries, batches);
     }
     if issued.is_ok() {
         issued = Issue::new(batches, &mut locks).run(entries, &spans, &mut temporaries, joined);
     }
-    announcement.end(&issued);
+    announce_end(batches, &issued);
     drop(temporaries);
 
     // The markers come first, since a release can make the stream wait for another reader.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::DriverError;
 
-use crate::control::{Call, LaneId};
+use crate::control::{Call, LaneId, Launching};
 use crate::ffi::cuda::{DriverResult, SharedEvent, Span};
 use crate::operations::call::{AnyCall, Enqueue, Plan, Staging};
 use crate::operations::signature::Signature;
@@ -103,6 +103,8 @@ pub(crate) struct StreamBatch<'e> {
     /// Of its first call.
     pub name: &'static str,
     pub sequence: Cell<Option<u64>>,
+    /// From its announcement until NCCL has answered.
+    pub launching: Cell<Option<Launching>>,
 }
 
 impl<'e> StreamBatch<'e> {

@@ -80,7 +80,7 @@ pub(super) fn note(entry: &Entry<'_, '_>) {
     if let Some(recording) = recording_of(entry) {
         let address = Arc::as_ptr(&entry.target.state).addr();
         calls_of(entry, |lane, call| {
-            lock(&recording.calls).push((address, lane, call))
+            lock(&recording.calls).push((address, lane, call.clone()))
         });
     }
 }

@@ -68,9 +68,9 @@ impl<'t> Exchange<'t> {
                 &target.state,
                 lock_handle(&target.state, signature.kind.name())?,
             );
-            let add = |calls: &mut Calls<'_>| calls.add(LaneId::Collectives, call, true);
+            let add = |calls: &mut Calls<'_>| calls.add(LaneId::Collectives, &call, true);
             // The wait that follows gives any mismatch.
-            (state.channel).launched(&state.channel.announce(false, false, add), true, false);
+            (state.channel).launched(state.channel.announce(false, false, add), true, false);
         }
         Ok(exchange)
     }

@@ -106,7 +106,7 @@ impl Regions {
 
     pub(super) fn place(&self, address: u64) -> Option<Place> {
         let (region, offset) = self.find(address)?;
-        let window = |number| Place::Window(number as u32, Some(offset));
+        let window = |number| Place::Window(number as u32, offset);
         Some(region.window.map_or(Place::Registered(offset), window))
     }
 

@@ -351,13 +351,16 @@ impl Progress {
         beside_captures(|| event.get().has_fired())
     }
 
-    /// Takes note of a marker that has fired, if all before it are in its stream.
-    pub(crate) fn pass_fired(&self, marker: u64) -> bool {
-        let is_in_run = (self.oldest_run()).is_none_or(|(first, len)| marker < first + len as u64);
-        if is_in_run {
+    /// Takes note that `stream` has reached `marker`, if all markers up to that one are in it.
+    pub(crate) fn pass_on(&self, stream: StreamId, marker: u64) -> bool {
+        let markers = lock(&self.markers);
+        let count = marker.saturating_sub(markers.passed) as usize;
+        let are_in_it = (markers.pending.iter().take(count)).all(|it| it.stream == Some(stream));
+        drop(markers);
+        if are_in_it {
             self.pass(marker);
         }
-        is_in_run
+        are_in_it
     }
 
     /// Takes note of the markers that have fired.

@@ -24,6 +24,8 @@ const FAILURE_INTERVAL: Duration = Duration::from_millis(2);
 /// How long the news of another rank's abort or leaving is held back for this rank's abort. NCCL can
 /// keep that waiting for the other rank.
 const LATER_ABORT_TIMEOUT: Duration = Duration::from_millis(500);
+/// Less than the watchdog leaves a wait, which thus gets there first.
+const HELD_UP: Duration = Duration::from_millis(400);
 /// How long an error of NCCL's is held back for the news of what broke its connection.
 const CAUSE_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -38,6 +40,10 @@ pub(crate) fn synchronize(target: &StreamTarget, operation: &'static str) -> Res
     let may_be_blocked = state.progress.may_be_blocked();
     if !may_be_blocked {
         target.refuse_capture(operation)?;
+        if is_soon_idle(target, wait.marker) {
+            wait.covers = Covers::Stream;
+            return wait.block();
+        }
     }
     wait.covers = Covers::Markers;
     wait.block()?;
@@ -52,6 +58,25 @@ pub(crate) fn synchronize(target: &StreamTarget, operation: &'static str) -> Res
     }
     // Even with nothing left to wait for, since a framework's replay may just have been cancelled.
     wait.block()
+}
+
+/// Whether the stream, and with it all markers up to `marker`, finishes before a wait would look for a
+/// failure. Asking only the stream saves a query once it has, which is much of a short wait's cost.
+fn is_soon_idle(target: &StreamTarget, marker: u64) -> bool {
+    let (progress, stream, backoff) =
+        (&target.state.progress, target.stream(), Backoff::spinning());
+    for turn in 1.. {
+        match stream.is_idle() {
+            Ok(false) if backoff.waited() < FAILURE_INTERVAL && !progress.is_launching() => {}
+            is_idle => return is_idle == Ok(true) && progress.pass_on(stream.id(), marker),
+        }
+        // Other work may keep the stream busy.
+        if turn % 16 == 0 && progress.has_fired(marker) != Ok(false) {
+            break;
+        }
+        backoff.pause();
+    }
+    false
 }
 
 /// Tells whether the communicator can take calls, and aborts it if it has failed.
@@ -176,11 +201,7 @@ impl Wait {
             } else if backoff.waited() >= next_check || progress.may_be_blocked() {
                 Some(self.poll())
             } else {
-                match progress.has_fired(self.marker) {
-                    Ok(false) => None,
-                    Ok(true) if progress.pass_fired(self.marker) => Some(self.judge(Ok(()))),
-                    _ => Some(self.poll()),
-                }
+                (progress.has_fired(self.marker) != Ok(false)).then(|| self.poll())
             };
             if let Some(outcome) = outcome {
                 if outcome.map_err(|failure| failure.abort(ABORT_TIMEOUT))? {
@@ -271,10 +292,13 @@ impl Wait {
     }
 }
 
-/// Another communicator's stuck kernel can hold up this one's, and would hold up its abort.
+/// Another communicator's stuck kernel can hold up this one's, and would hold up its abort. Work that
+/// still moves is not held up.
 fn overdue_on_same_gpu(state: &Arc<CommState>) -> Vec<Arc<CommState>> {
+    let is_held_up = state.progress.stalled_for() >= Some(HELD_UP) || state.is_overdue();
     let is_neighbour = |other: &CommState| {
-        other.context == state.context
+        is_held_up
+            && other.context == state.context
             && other.params.settings.watchdog == Watchdog::Exit
             && other.progress.has_marked_calls()
             && other.health.get().teardown() == Teardown::NotStarted
