@@ -25,8 +25,12 @@
 //! - **Ranks make matching calls**, in one order: the same operation, count, type, operator and
 //!   root, on the same kind of memory at the same offsets, and a receive of the same size for each
 //!   send, on the same side of any gather, scatter, all-to-all or reproducible sum. A message may
-//!   join any kinds of memory, unless one end uses [`Comm::zero_copy`]. A mismatch can hang or
-//!   overwrite a peer's device memory. `NCCL_RS_CHECK=1` finds it.
+//!   join any kinds of memory, unless one end uses [`Comm::zero_copy`]. A wait gives
+//!   [`Error::Mismatch`] for calls that differ, and within a host they are not launched. Between hosts
+//!   they can overwrite a peer's device memory first, unless `NCCL_RS_CHECK=1` refuses them.
+//! - **Ranks that a wait cannot ask do not abort, and make matching calls.** Those are ranks of
+//!   another binding, and the peers after [`Comm::from_raw`]. [`Comm::confirms_waits`] tells whether
+//!   there are any.
 //! - **After a failure, ranks in one process all abort or revoke before any frees its buffers** or
 //!   drops its communicator. Until then a rank's kernel may still write to its neighbours' memory.
 //! - **No other code holds an NCCL group open on the calling thread**, as

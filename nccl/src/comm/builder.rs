@@ -46,7 +46,8 @@ impl CommBuilder {
         self
     }
 
-    /// Whether the ranks compare each collective before they launch it. All must choose alike.
+    /// Whether a collective that differs between ranks is refused before any launches it, where
+    /// otherwise a wait finds it and aborts. All must choose alike.
     ///
     /// Each collective then blocks until the earlier work has finished and all ranks have
     /// arrived. The default is `NCCL_RS_CHECK`, or else off.

@@ -263,7 +263,8 @@ impl Comm {
         }
     }
 
-    /// Launches one operation. `Ok` means that its kernel is in the stream.
+    /// Launches one operation. `Ok` means that its kernel is in the stream, or that the next wait
+    /// will fail.
     ///
     /// # Errors
     /// Bad input launches nothing and leaves the communicator usable. If the peers did launch,

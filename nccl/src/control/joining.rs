@@ -15,6 +15,7 @@ use super::channel::Channel;
 use super::connections::Connections;
 use super::gpu::Order;
 use super::id::{self, Way};
+use super::leaving::leave_at_exit;
 use super::process::Control;
 use super::registrar::{Listening, Registrar, Registration};
 use super::roster::{Member, Own, Roster};
@@ -23,6 +24,7 @@ use super::sockets::local_address;
 use super::wire::Note;
 use crate::net::os::nonce;
 use crate::net::signing::Key;
+use crate::os::exit;
 use crate::types::error::{Error, Origin, Result};
 use crate::types::unique_id::UniqueId;
 
@@ -331,6 +333,7 @@ impl Joining {
             order,
         );
         let listening = self.listening.take().filter(|_| !is_local);
+        exit::before_all(leave_at_exit);
         Ok(Channel::open(self.control, shared, listening))
     }
 }

@@ -93,6 +93,9 @@ pub(super) struct Parcel {
     pub is_off: bool,
 }
 
+/// In place of the count of a rank that goes on in other code.
+pub(super) const UNCOUNTED: u64 = u64::MAX;
+
 /// What is known of a rank even if it dies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Status {
@@ -165,6 +168,9 @@ impl FailureKind {
         }
     }
 }
+
+pub(super) const DIED: &str =
+    "its process ended, or was killed, while other ranks needed it. See why in its output";
 
 /// The first failure, on whichever communicator.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

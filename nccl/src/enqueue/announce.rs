@@ -88,8 +88,10 @@ pub(super) fn announce_end(batches: &[StreamBatch<'_>], outcome: &Result<(), Fai
         {
             mark_cancelled(batch.state(), error);
         }
+        // In a capture, NCCL chooses by memory that is not compared.
+        let is_known = outcome.is_ok() && !batch.is_capturing;
         let is_refused = matches!(outcome, Err(Failure::Refused(_)));
-        (batch.state().channel).launched(launching, outcome.is_ok(), is_refused);
+        (batch.state().channel).launched(launching, is_known, is_refused);
     }
 }
 

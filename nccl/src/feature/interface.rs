@@ -86,7 +86,7 @@ pub(crate) trait Feature: Any + Send + Sync {
     fn when_idle(&self, _: &CommState, _: &mut HandleGuard<'_>, _operation: &'static str) {}
 
     /// NCCL is about to abort, revoke or destroy the communicator, so nothing of the feature's may
-    /// go on waiting for a peer or hold NCCL up. Of a failure, the ranks on this host have been told.
+    /// go on waiting for a peer or hold NCCL up. Of a failure, the other ranks have been told.
     fn cancel(&self, _: &CommState) {}
 
     /// The communicator has ended.

@@ -35,7 +35,7 @@ impl Completion {
         Self { wait, key: None }
     }
 
-    /// Tells whether the work has finished, without waiting for it.
+    /// Tells whether the work has finished and is known to be right, without waiting for either.
     ///
     /// # Errors
     /// As [`wait`](Self::wait), but the abort goes on in the background.

@@ -1,0 +1,88 @@
+//! Why work stands still, as far as the channel can tell.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use super::channel::Channel;
+use super::node::{NOTICE, Node};
+use super::wire::{DIED, FailureKind, UNCOUNTED};
+
+/// How long work may stand still before a rank that has left counts as the reason. One that has died
+/// may have done its part first, so that takes longer.
+const AFTER_LEAVING: Duration = Duration::from_millis(250);
+const AFTER_DEATH: Duration = Duration::from_millis(500);
+/// How long work may stand still behind another communicator's failure.
+const BEHIND_FAILURE: Duration = Duration::from_millis(500);
+
+impl Channel {
+    /// Fails if the work has `stalled` for want of a rank that is no longer there, or behind a failure
+    /// on another communicator. `awaits` tells whether an unfinished call needs a rank.
+    pub(crate) fn check_stall(
+        &self,
+        stalled: Duration,
+        is_waiting: bool,
+        awaits: impl Fn(usize) -> bool,
+    ) {
+        let shared = &*self.shared;
+        if stalled < AFTER_LEAVING || shared.has_failure.load(SeqCst) {
+            return;
+        }
+        let departed = shared.has_departures.load(SeqCst).then(|| {
+            self.read(|node| {
+                let notes = &node.notes;
+                (notes.leaving.keys().chain(notes.gone.keys())).find_map(|&rank| {
+                    let leaving = notes.leaving.get(&rank);
+                    let count = leaving.map(|leaving| leaving.status.collectives);
+                    let (kind, reason) = match leaving {
+                        _ if rank == shared.rank || count == Some(UNCOUNTED) => return None,
+                        Some(it) if shared.lanes().is_ahead_of(rank, it.status.collectives) => {
+                            (it.kind, &*it.reason)
+                        }
+                        Some(it) if it.has_finished => return None,
+                        _ if stalled < AFTER_DEATH || !awaits(rank) => return None,
+                        _ => leaving.map_or((FailureKind::Died, DIED), |it| (it.kind, &*it.reason)),
+                    };
+                    Some((kind, rank, node.cause(rank, reason)))
+                })
+            })
+        });
+        let followed = || {
+            let cause = shared
+                .order()
+                .failure_before(shared.id, BEHIND_FAILURE, is_waiting);
+            Some((
+                FailureKind::Followed,
+                shared.rank,
+                cause.filter(|_| stalled >= BEHIND_FAILURE)?,
+            ))
+        };
+        if let Some((kind, rank, cause)) = departed.flatten().or_else(followed) {
+            self.change(|node| node.fail(kind, rank, cause));
+        }
+    }
+
+    /// The ranks that do not answer, and one that has not made this rank's last collective.
+    pub(crate) fn laggards(&self) -> (Vec<usize>, Option<(u64, usize)>) {
+        let own = self.shared.lanes().collectives();
+        let round = self.round(NOTICE / 5);
+        let slowest = round
+            .and_then(|summary| summary.slowest)
+            .filter(|it| it.0 < own);
+        let mut silent = self
+            .read(|node| Some(node.silent_ranks(None)))
+            .unwrap_or_default();
+        silent.sort_unstable();
+        (silent, slowest)
+    }
+
+    /// The ranks whose processes have ended without closing the communicator.
+    pub(crate) fn dead_ranks(&self) -> Vec<usize> {
+        let dead = |node: &Node| {
+            let is_dead = |rank: &&usize| {
+                (node.notes.leaving.get(rank)).is_none_or(|it| it.kind == FailureKind::Died)
+            };
+            Some(node.notes.gone.keys().filter(is_dead).copied().collect())
+        };
+        self.read(dead).unwrap_or_default()
+    }
+}
