@@ -12,6 +12,7 @@ pages! {
     readme "../README.md"
     architecture "architecture.md"
     c_functions "c-functions.md"
+    control "control.md"
     doctor "doctor.md"
     emulator "emulator.md"
     failures "failures.md"

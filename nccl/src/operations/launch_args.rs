@@ -126,7 +126,7 @@ impl LaunchArgs<'_> {
         (0..self.size).map(move |rank| (rank, part_of(rank, count)))
     }
 
-    /// All of a buffer, which in checking mode is longer than the user's.
+    /// All of a buffer.
     pub(super) fn whole(&self, buffer: usize, peer: usize) -> [Part; 1] {
         [(peer, 0..self.buffers[buffer].bytes / self.data_type.size())]
     }
