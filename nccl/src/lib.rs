@@ -26,8 +26,8 @@
 //!   root, on the same kind of memory at the same offsets, and a receive of the same size for each
 //!   send, on the same side of any gather, scatter, all-to-all or reproducible sum. A message may
 //!   join any kinds of memory, unless one end uses [`Comm::zero_copy`]. A wait gives
-//!   [`Error::Mismatch`] for calls that differ, and within a host they are not launched. Between hosts
-//!   they can overwrite a peer's device memory first, unless `NCCL_RS_CHECK=1` refuses them.
+//!   [`Error::Mismatch`] for calls that differ. Between hosts, and in the first call of a kind, they
+//!   can overwrite a peer's device memory first. `NCCL_RS_CHECK=1` refuses such collectives in time.
 //! - **Ranks that a wait cannot ask do not abort, and make matching calls.** Those are ranks of
 //!   another binding, and the peers after [`Comm::from_raw`]. [`Comm::confirms_waits`] tells whether
 //!   there are any.

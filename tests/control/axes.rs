@@ -20,9 +20,16 @@ pub fn register(suite: &mut Suite) {
         a_rank_that_gives_up_names_it_too,
         a_mismatch_reaches_the_other_axis,
         a_server_goes_on_decoding,
+        captured_ranks_close_one_by_one,
+        a_new_communicator_is_the_recovery,
         a_stopped_rank_passes_no_garbage_on,
     ];
     worlds::register(suite, "axes", (4, 2), scenarios);
+    let (revoke, revoked) = (
+        nccl::Version::new(2, 28, 7),
+        scenarios![a_late_rank_launches_into_garbage],
+    );
+    worlds::register_from(revoke, suite, "revoked", (4, 2), revoked);
 }
 
 /// `tp` is ranks 0 and 1, or 2 and 3.
@@ -97,10 +104,72 @@ fn a_mismatch_reaches_the_other_axis(team: &Team) -> Result {
     let error = fails_soon(team, start, summed.and_then(|()| mesh["dp"].synchronize()));
     assert_says(
         error,
-        &["communicator \"tp\"", "the ranks made different calls"],
+        &[
+            "communicator \"tp\"",
+            "the ranks made different calls",
+            "rank 1: all_reduce(24 x u32, max)",
+        ],
     );
     team.barrier();
     Ok(())
+}
+
+/// Rank 1 has cancelled, with everybody's consent, before rank 0 makes its call.
+fn a_late_rank_launches_into_garbage(team: &Team) -> Result {
+    let ((_world, mesh), mut x) = (mesh(team)?, ones(team)?);
+    let (tp, dp) = (&mesh["tp"], &mesh["dp"]);
+    std::thread::scope(|scope| {
+        if team.rank() == 1 {
+            tp.all_reduce_in_place(&mut x, Sum)?;
+            // It returns once rank 0 has ended its own too.
+            scope.spawn(|| tp.revoke());
+        }
+        pause(700);
+        if team.rank() == 0 {
+            tp.all_reduce_in_place(&mut x, Sum)?;
+        }
+        if team.rank().is_multiple_of(2) {
+            let (start, summed) = (Instant::now(), dp.all_reduce_in_place(&mut x, Sum));
+            assert_follows_tp(
+                &fails_soon(team, start, summed.and_then(|()| dp.synchronize())),
+                1,
+            );
+        }
+        team.barrier();
+        tp.abort_handle().abort();
+        Ok(())
+    })
+}
+
+/// Each rank may have replays on both axes that nobody sees.
+fn captured_ranks_close_one_by_one(team: &Team) -> Result {
+    let ((_world, mesh), mut x) = (mesh(team)?, ones(team)?);
+    for (_, comm) in mesh.axes() {
+        // SAFETY: nothing is captured.
+        unsafe { comm.allow_capture() }.all_reduce_in_place(&mut x, Sum)?;
+    }
+    team.stream.synchronize()?;
+    pause(400 * team.rank() as u64);
+    mesh.axes().try_for_each(|(_, comm)| comm.synchronize())?;
+    assert_all(team, &x, 4)?;
+    worlds::exit(team)
+}
+
+/// The abort spoils `dp` too, which nothing finds out until the new communicator's wait asks.
+fn a_new_communicator_is_the_recovery(team: &Team) -> Result {
+    let ((_world, mesh), mut x) = (mesh(team)?, ones(team)?);
+    // SAFETY: nothing is captured.
+    unsafe { mesh["dp"].allow_capture() }.all_reduce_in_place(&mut x, Sum)?;
+    mesh["dp"].synchronize()?;
+    team.barrier();
+    if team.rank().is_multiple_of(2) {
+        mesh["tp"].all_reduce_in_place(&mut x, Sum)?;
+    }
+    team.barrier();
+    mesh["tp"].abort_handle().abort();
+    let (new, mut x) = (worlds::join(team)?, ones(team)?);
+    team.together(&new, || new.all_reduce_in_place(&mut x, Sum))?;
+    assert_all(team, &x, 4)
 }
 
 /// Rank 3 never takes part in the update, which has a thread and a stream of its own.

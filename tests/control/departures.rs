@@ -20,6 +20,12 @@ pub fn register(suite: &mut Suite) {
     worlds::register(suite, "departures::named", (3, 1), named);
     let done = scenarios![one_that_is_done_may_exit, one_that_is_done_may_be_killed];
     worlds::register(suite, "departures::done", (3, 1), done);
+    worlds::register(
+        suite,
+        "departures::host",
+        (4, 2),
+        scenarios![ranks_that_are_done_may_be_killed_together],
+    );
 }
 
 fn names_rank_0(team: &Team, reason: &str, wait: impl FnOnce() -> nccl::Result<()>) -> Result {
@@ -105,6 +111,34 @@ fn is_no_failure(team: &Team, end: impl FnOnce(&Comm) -> Result) -> Result {
         comm.synchronize()?;
     }
     team.barrier();
+    exit(team)
+}
+
+/// Rank 1 dies before it can tell anybody but rank 0, which is stopped for that moment.
+fn ranks_that_are_done_may_be_killed_together(team: &Team) -> Result {
+    let (comm, mut x) = (join(team)?, ones(team)?);
+    comm.all_reduce_in_place(&mut x, Sum)?;
+    comm.synchronize()?;
+    pause(500);
+    let process = |bytes: &Vec<u8>| String::from_utf8_lossy(bytes).parse::<i32>();
+    let processes = team.all_gather(std::process::id().to_string().into());
+    if team.rank() < 2 {
+        worlds::will_end(team);
+    }
+    team.barrier();
+    if team.rank() == 2 {
+        let [first, second] = [process(&processes[0])?, process(&processes[1])?];
+        // SAFETY: they are this world's ranks, which wait for it below.
+        unsafe {
+            libc::kill(first, libc::SIGSTOP);
+            libc::kill(second, libc::SIGKILL);
+            libc::kill(first, libc::SIGKILL);
+        }
+    }
+    pause(if team.rank() < 2 { 60_000 } else { 500 });
+    comm.send_recv(&ones(team)?, &mut x, team.rank() ^ 1, team.rank() ^ 1)?;
+    comm.synchronize()?;
+    assert_all(team, &x, 1)?;
     exit(team)
 }
 

@@ -8,7 +8,7 @@ use nccl::{Comm, Error, Graph, MemoryKind};
 use nccl_harness::fixture::{Team, assert_says};
 use nccl_harness::{Result, Suite};
 
-use crate::worlds::{self, LEN, exit, fails_soon, join, ones, scenarios};
+use crate::worlds::{self, LEN, builder, exit, fails_soon, join, ones, pause, scenarios};
 
 pub fn register(suite: &mut Suite) {
     let collectives = scenarios![
@@ -30,6 +30,12 @@ pub fn register(suite: &mut Suite) {
         graphs
     ];
     worlds::register(suite, "differing::shapes", (2, 1), shapes);
+    worlds::register(
+        suite,
+        "differing::first",
+        (4, 2),
+        scenarios![the_very_first_call],
+    );
     let messages = scenarios![
         message_size,
         message_type,
@@ -67,6 +73,23 @@ fn differ(
         assert_says(line.ok_or(text.clone())?, &[part, file!()]);
     }
     team.barrier();
+    Ok(())
+}
+
+/// Each rank's launch waits to connect, so all must launch though they know better. They come one by one.
+fn the_very_first_call(team: &Team) -> Result {
+    let (comm, mut x) = (team.new_comm(builder())?, ones(team)?);
+    pause(300 * team.rank() as u64);
+    comm.all_reduce_in_place(&mut x, if team.rank() == 1 { Max } else { Sum })?;
+    team.barrier();
+    let error = fails_soon(team, Instant::now(), comm.synchronize());
+    assert_says(
+        error,
+        &[
+            "the ranks made different calls",
+            "rank 1: all_reduce(24 x u32, max)",
+        ],
+    );
     Ok(())
 }
 

@@ -102,10 +102,8 @@ fn an_id_of_another_binding(team: &Team) -> Result {
     let id = team.share_id(|| {
         let mut raw = sys::ncclUniqueId { internal: [0; 128] };
         // SAFETY: `raw` is a whole id to write to.
-        assert_eq!(
-            unsafe { (sys::load()?.api().ncclGetUniqueId)(&mut raw) }.0,
-            0
-        );
+        let status = unsafe { (sys::load()?.api().ncclGetUniqueId)(&mut raw) };
+        assert_eq!(status.0, 0);
         Ok(UniqueId::from_bytes(raw.internal.map(|byte| byte as _)))
     })?;
     let comm = team.init(&builder(), &id)?;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nccl::cudarc::driver::{CudaContext, CudaSlice};
-use nccl::{Comm, CommBuilder, Error, ReduceOp};
+use nccl::{Comm, CommBuilder, Error, ReduceOp, Version};
 use nccl_harness::fixture::Team;
 use nccl_harness::{Layout, Outcome, Rank, Result, SIGCONT, SIGSTOP, Suite, World, fits_one_host};
 
@@ -23,6 +23,17 @@ const STOP: &str = "stop it for ";
 pub fn register(
     suite: &mut Suite,
     name: &str,
+    shape: (usize, usize),
+    scenarios: &'static [Scenario],
+) {
+    register_from(Version::new(2, 0, 0), suite, name, shape, scenarios);
+}
+
+/// The same for scenarios that need NCCL of at least `version`.
+pub fn register_from(
+    version: Version,
+    suite: &mut Suite,
+    name: &str,
     (ranks, per_host): (usize, usize),
     scenarios: &'static [Scenario],
 ) {
@@ -40,6 +51,9 @@ pub fn register(
             run(&layout, &prefix, scenarios)
         }))
         .on("p2")
+        .not_if("this NCCL is too old", move || {
+            nccl::version().is_ok_and(|it| it < version)
+        })
         .not_if(reason, move || per_host > 1 && !fits_one_host(per_host));
     }
 }
@@ -121,13 +135,17 @@ pub fn be_stopped(team: &Team, millis: u64) {
     team.world.note(&format!("{STOP}{millis}"));
 }
 
-pub fn exit(team: &Team) -> ! {
+pub fn will_end(team: &Team) {
     team.world.note(ENDS);
+}
+
+pub fn exit(team: &Team) -> ! {
+    will_end(team);
     std::process::exit(0)
 }
 
 pub fn be_killed(team: &Team) -> ! {
-    team.world.note(ENDS);
+    will_end(team);
     // SAFETY: `raise` has no preconditions.
     unsafe { libc::raise(libc::SIGKILL) };
     unreachable!("the signal cannot be caught")

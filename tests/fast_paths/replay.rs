@@ -226,8 +226,10 @@ fn checking(fixture: &Fixture) -> Result {
     Ok(())
 }
 
+/// On a communicator of its own, since a later case's abort would fail it.
 fn own_capture(fixture: &Fixture) -> Result {
-    let comm = without_tracking(&fixture.comm)?;
+    let joined = fixture.join(builder())?;
+    let comm = without_tracking(&joined)?;
     let stream = comm.stream();
     let mut x = stream.clone_htod(&[1_u32; 4])?;
     fixture.barrier();

@@ -136,9 +136,12 @@ pub fn a_thousand_are_all_woken(member: &mut Member) -> Result {
     member.measured(format!("used {share:.1}% of a core"));
     assert!(woken.try_recv().is_err(), "one was woken too early");
     member.barrier();
-    for _ in &futures {
-        woken.recv_timeout(LONG_DEADLINE)?;
+    // Between hosts, each is woken to start its confirmation, and again when that has ended.
+    while !futures.is_empty() {
+        for _ in &futures {
+            woken.recv_timeout(LONG_DEADLINE)?;
+        }
+        futures.retain_mut(|one| poll(one).map(nccl::Result::unwrap).is_pending());
     }
-    assert!((futures.iter_mut()).all(|one| matches!(poll(one), Poll::Ready(Ok(())))));
     Ok(())
 }

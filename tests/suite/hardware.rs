@@ -104,7 +104,8 @@ fn a_wait_hears_of_an_abort_on_another_host(fixture: &Fixture) -> Result {
     if let Some(held) = held {
         std::thread::scope(|scope| {
             scope.spawn(|| comm.abort_handle().abort());
-            std::thread::sleep(SHORT);
+            // An abort may give the others half a second's notice before it cancels.
+            std::thread::sleep(Duration::from_millis(500) + SHORT);
             drop(held);
         });
     } else {

@@ -76,11 +76,11 @@ fn cpu_time() -> Result {
     Ok(())
 }
 
-/// The ranks disagree on the size, so their calls never match.
+/// Rank 0 is stopped in the middle of a run that never ends.
 fn timeout() -> Result {
     let folder = tempfile::tempdir()?;
     let rank = |rank: usize| -> Result<Sweep> {
-        let sweep = Sweep::new(&format!("all_reduce -T 1.5 -b {0} -e {0}", 8 << rank))?;
+        let sweep = Sweep::new("all_reduce -T 1.5 -b 8 -e 8 -N 0")?;
         let meeting = format!("file://{}", folder.path().display());
         Ok(sweep
             .env("NCCL_RS_RENDEZVOUS", meeting)
@@ -88,9 +88,21 @@ fn timeout() -> Result {
             .env("RANK", rank)
             .env("LOCAL_RANK", rank))
     };
-    let mut other = rank(1)?.command.stderr(Stdio::null()).spawn()?;
-    rank(0)?.ends_with(1)?.expect_stderr("timed out after 1.5s");
-    assert_eq!(other.wait()?.code(), Some(1));
+    let mut other = rank(0)?.command.stdout(Stdio::piped()).spawn()?;
+    let (id, out) = (other.id(), other.stdout.take().ok_or("no output")?);
+    // SAFETY: the child leads a process group, whose id is its own until it is waited for.
+    let signal = move |signal| unsafe { libc::kill(-(id as i32), signal) };
+    // The first row shows that both ranks are running.
+    std::thread::spawn(move || {
+        let mut lines = BufReader::new(out).lines().map_while(std::io::Result::ok);
+        lines.find(|line| line.contains("float"));
+        signal(libc::SIGSTOP);
+        lines.count()
+    });
+    let ended = rank(1)?.ends_with(1);
+    signal(libc::SIGKILL);
+    other.wait()?;
+    ended?.expect_stderr("timed out after 1.5s");
     Ok(())
 }
 

@@ -221,6 +221,10 @@ impl Channel {
         }
     }
 
+    pub(crate) fn was_told(&self) -> bool {
+        self.shared.order().work(self.shared.id).was_told()
+    }
+
     pub(crate) fn note_dropped(&self) {
         self.is_dropped.store(true, Relaxed);
     }
@@ -231,7 +235,7 @@ impl Channel {
             return false;
         };
         let failures = self.shared.order().failures_beside(self.shared.id);
-        failures.contains(&(other.shared.id, own.cause))
+        (failures.iter()).any(|(id, cause)| *id == other.shared.id && cause.is(&own.cause))
     }
 
     pub(crate) fn ask_for_histories(&self) {

@@ -67,7 +67,12 @@ impl Node {
     pub fn publish_failure(&mut self) {
         let mut failure = self.notes.failure.clone();
         if let (Some(failure), Some(position)) = (&mut failure, self.notes.mismatch()) {
-            failure.cause.reason = self.notes.describe(position);
+            let calls = self.notes.describe(position);
+            let reason = format!("{}\n{calls}", failure.cause.reason);
+            failure.cause.reason = calls;
+            let mut order = self.shared.order();
+            let noted = order.work(self.shared.id).failure.iter_mut();
+            noted.for_each(|(cause, ..)| cause.reason.clone_from(&reason));
         }
         *lock(&self.shared.failure) = failure;
         self.shared.has_failure.store(true, SeqCst);
@@ -77,16 +82,28 @@ impl Node {
     /// Its process refuses a connection. A rank cancels once all know, or after the notice. So it can
     /// have done so unheard only if it has been silent for as long.
     pub fn find_gone(&mut self, rank: usize) {
-        let link = self
-            .links
-            .get(&rank)
-            .filter(|link| link.was_heard_within(NOTICE));
-        self.post(Note::Gone(rank, link.map(|link| link.status)));
+        let status = match self.links.get(&rank) {
+            Some(link) if link.was_heard_within(NOTICE) => {
+                Some(link.status_of(rank).unwrap_or_default())
+            }
+            // Until then it had the neighbour that it died with.
+            Some(link) if link.is_new() => (self.inherited.get(&rank))
+                .filter(|(_, since)| since.elapsed() < NOTICE / 2)
+                .map(|&(status, _)| status),
+            _ => None,
+        };
+        self.post(Note::Gone(rank, status));
     }
 
     fn lose(&mut self, rank: usize, status: Option<Status>) {
         self.shared.has_departures.store(true, SeqCst);
-        let own = self.links.get(&rank).map(|link| link.status);
+        let link = self.links.get(&rank);
+        if let Some(link) = link.filter(|link| link.was_heard_within(NOTICE)) {
+            let statuses = link.statuses.iter();
+            (self.inherited)
+                .extend(statuses.map(|&(other, status)| (other, (status, Instant::now()))));
+        }
+        let own = link.and_then(|link| link.status_of(rank));
         let latest = own
             .into_iter()
             .chain(status)

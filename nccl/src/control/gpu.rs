@@ -66,11 +66,11 @@ pub(super) struct Work {
     /// The last launch that the board could not compare.
     uncompared: Option<u64>,
     has_doubt: bool,
-    /// With the next ticket then, and the time.
+    /// With the next ticket at its first cause, and the time.
     pub failure: Option<(Cause, u64, Moment)>,
     pub is_spoiled: bool,
-    /// The next ticket when the program was given the error.
-    told: Option<u64>,
+    /// The next ticket when the program was given the error, and the ids of those that followed by then.
+    told: Option<(u64, Vec<u64>)>,
     pub has_ended: bool,
     is_dropped: bool,
 }
@@ -84,7 +84,8 @@ impl Work {
         // A communicator that is made after the failure is the program's recovery from it.
         let is_older = (self.failure.as_ref()).is_none_or(|(_, failed, _)| later.born < *failed);
         self.sources.0.is_some_and(|(source, _)| source < last)
-            && first < self.told.unwrap_or(NEVER)
+            && (self.told.as_ref())
+                .is_none_or(|(told, ids)| first < *told && ids.contains(&later.id))
             && self.id != later.id
             && !later.has_ended
             && is_same_rank
@@ -108,17 +109,28 @@ impl Work {
     }
 
     pub fn has_finished(&self) -> bool {
-        self.launched < self.finished && !self.is_captured
+        self.launched < self.finished
+    }
+
+    pub fn was_told(&self) -> bool {
+        self.told.is_some()
+    }
+
+    /// Whether a confirmation has covered all that had a ticket by the last look.
+    pub fn is_settled(&self) -> bool {
+        self.launched < self.confirmed && self.finished <= self.confirmed
     }
 
     pub fn is_confirmed(&self) -> bool {
         self.launched < self.confirmed && !self.is_captured
     }
 
-    /// The family that counts its doubts, if all of them are counted.
+    /// The family that counts its doubts, if all of them are counted. A cancel that all were
+    /// ready for is none, though a late rank can still launch into its garbage.
     #[inline(always)]
     fn family(&self) -> Option<u64> {
-        let board = self.board.as_ref().filter(|board| board.is_whole());
+        let board =
+            (self.board.as_ref()).filter(|board| board.is_whole() && self.failure.is_none());
         board.map(|board| board.family.id())
     }
 }
@@ -286,14 +298,24 @@ impl Order {
     }
 
     pub fn fail(&mut self, id: u64, cause: &Cause) {
-        let failure = (cause.clone(), self.next, Moment::now());
+        // It dates from the error that the program was given, so that what was made since is exempt.
+        let own = self.all.iter().find(|work| work.id == id);
+        let is_cause = |work: &&Work| {
+            work.failure.as_ref().is_some_and(|it| it.0.is(cause))
+                || work.is_spoiled && own.is_some_and(|own| work.precedes(own))
+        };
+        let told = (self.all.iter().filter(is_cause)).find_map(|it| Some(it.told.as_ref()?.0));
+        let failure = (cause.clone(), told.unwrap_or(self.next), Moment::now());
         self.next += 1;
         self.work(id).failure.get_or_insert(failure);
+        self.count_doubts();
     }
 
     pub fn tell(&mut self, id: u64) {
-        let next = self.next;
-        self.work(id).told.get_or_insert(next);
+        let own = self.all.iter().find(|work| work.id == id);
+        let later = (self.all.iter()).filter(|work| own.is_some_and(|own| own.precedes(work)));
+        let told = (self.next, later.map(|work| work.id).collect());
+        self.work(id).told.get_or_insert(told);
         self.count_doubts();
     }
 

@@ -127,6 +127,8 @@ pub(super) struct FirstLaunch {
 pub(super) struct Lanes {
     rank: usize,
     is_alone: bool,
+    /// What each pair's lane reserves.
+    pair_capacity: usize,
     collectives: Lane,
     pairs: BTreeMap<LaneId, Lane>,
     /// A ring, and how many calls it has been given.
@@ -140,7 +142,8 @@ pub(super) struct Lanes {
 }
 
 impl Lanes {
-    pub fn new(rank: usize, is_alone: bool) -> Self {
+    pub fn new(rank: usize, ranks: usize) -> Self {
+        let is_alone = ranks == 1;
         let mut collectives = Lane::default();
         collectives
             .words
@@ -148,6 +151,7 @@ impl Lanes {
         Self {
             rank,
             is_alone,
+            pair_capacity: CAPACITY / ranks,
             collectives,
             pairs: BTreeMap::new(),
             recent: Vec::with_capacity(RECENT),
@@ -162,7 +166,10 @@ impl Lanes {
     fn lane(&mut self, id: LaneId) -> &mut Lane {
         match id {
             LaneId::Collectives => &mut self.collectives,
-            pair => self.pairs.entry(pair).or_default(),
+            pair => self.pairs.entry(pair).or_insert_with(|| Lane {
+                words: VecDeque::with_capacity(self.pair_capacity),
+                ..Lane::default()
+            }),
         }
     }
 
@@ -280,6 +287,23 @@ impl Lanes {
         lane.owes_parcel |= !parcel.words.is_empty();
         lane.forget_before(lane.made.min(lane.theirs).min(lane.delivered));
         differing.map(|index| id.position(rank, index))
+    }
+
+    pub fn has_uncompared_receives(&self) -> bool {
+        let mut receives = self.pairs.range(LaneId::From(0)..);
+        receives.any(|(_, lane)| !lane.is_off && lane.made > lane.theirs)
+    }
+
+    /// Whether this rank has a part at `position`, and has yet to make that call.
+    pub fn is_before(&self, position: Position) -> bool {
+        let made = |id| self.pairs.get(&id).map_or(0, |lane| lane.made);
+        position.index
+            >= match position.pair {
+                None => self.collectives.made,
+                Some((from, to)) if from == self.rank => made(LaneId::To(to)),
+                Some((from, to)) if to == self.rank => made(LaneId::From(from)),
+                Some(_) => return false,
+            }
     }
 
     /// Whether this rank has made a call that `peer`, with so many `collectives`, is not known to have.

@@ -136,17 +136,24 @@ impl Channel {
         launching
     }
 
-    /// Returns whether the calls differ.
+    /// Returns whether the launch is to be left out. The ranks then know why.
     #[cold]
     fn settle_dispute(&self, comparison: Comparison, differing: Option<Position>) -> bool {
         self.shared.order().note_uncompared(self.shared.id);
         match differing {
             Some(position) => drop(self.change(|node| node.mismatch(position))),
-            None if comparison == Comparison::Disputed => drop(self.round(2 * NOTICE)),
+            None if comparison == Comparison::Disputed => {}
             None => return false,
         }
+        // A rank that is connecting stays in its launch, where no error reaches it, until this one comes.
+        let is_awaited = self.round(2 * NOTICE).is_some_and(|it| it.is_launching);
         let is_mismatch = self.read(|node| node.notes.mismatch()).is_some();
-        is_mismatch && self.wait(2 * NOTICE, |_| self.failure()).is_some()
+        is_mismatch && self.wait(2 * NOTICE, |_| self.failure()).is_some() && !is_awaited
+    }
+
+    /// Whether other ranks may be in a launch that waits for this one's call at `position`.
+    pub(crate) fn is_before(&self, position: Position) -> bool {
+        self.shared.lanes().is_before(position)
     }
 
     /// NCCL has answered. The launch `is_known` if another like it will need no connection. A failure that may have cancelled anything

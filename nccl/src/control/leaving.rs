@@ -81,7 +81,9 @@ fn last_words(
     if let Some((_, first)) = shared.order().failures_beside(shared.id).first() {
         reason += &format!("\n  before that, {first}");
     }
-    let has_finished = shared.order().work(shared.id).has_finished() && !has_failed;
+    status.has_finished &= !has_failed;
+    // A framework's replays never count as confirmed, but this rank makes no more of them.
+    status.is_exposed &= !shared.order().work(shared.id).is_settled();
     let lanes = shared.lanes();
     let calls = lanes.uncompared().take(LAST_CALLS);
     let calls = calls
@@ -90,7 +92,6 @@ fn last_words(
     Leaving {
         kind,
         status,
-        has_finished,
         reason,
         calls,
     }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::lanes::Lanes;
-use super::wire::{Frame, Note, Parcel, Question, Status};
+use super::notes::Notes;
+use super::wire::{Frame, Parcel, Question, Status};
 
 /// A neighbour that has said nothing for so long is named as silent.
 const SILENCE: Duration = Duration::from_secs(1);
@@ -22,11 +23,11 @@ pub(super) struct Link {
     /// How many notes and collectives have been sent.
     notes: usize,
     collectives: u64,
-    own_status: Option<Status>,
+    own_statuses: Vec<(usize, Status)>,
     /// The latest of each lane, to go with the next frame.
     parcels: BTreeMap<(usize, usize, bool), Parcel>,
     questions: BTreeMap<u16, Questions>,
-    pub status: Status,
+    pub statuses: Vec<(usize, Status)>,
     heard: Option<Instant>,
     /// When its last silence ended, and how long that was. This process may have been the one that was stopped.
     gap: (Instant, Duration),
@@ -40,10 +41,10 @@ impl Link {
             output: None,
             notes: 0,
             collectives: 0,
-            own_status: None,
+            own_statuses: Vec::new(),
             parcels: BTreeMap::new(),
             questions: BTreeMap::new(),
-            status: Status::default(),
+            statuses: Vec::new(),
             heard: None,
             gap: (Instant::now(), Duration::ZERO),
             silent: Vec::new(),
@@ -53,7 +54,16 @@ impl Link {
     /// There is a new connection, so all that went on the old one may be lost.
     pub fn open(&mut self) {
         self.output = Some(Vec::new());
-        (self.notes, self.collectives, self.own_status) = (0, 0, None);
+        (self.notes, self.collectives, self.own_statuses) = (0, 0, Vec::new());
+    }
+
+    pub fn status_of(&self, rank: usize) -> Option<Status> {
+        let known = self.statuses.iter().find(|(other, _)| *other == rank);
+        known.map(|&(_, status)| status)
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.heard.is_none()
     }
 
     pub fn hear(&mut self) {
@@ -88,12 +98,12 @@ impl Link {
         }
     }
 
-    pub fn lacks(&self, notes: &[Note]) -> bool {
-        self.notes < notes.len()
+    pub fn lacks(&self, notes: &Notes) -> bool {
+        self.notes < notes.count()
     }
 
     /// Sends all that the neighbour has not been told. This comes before each question and answer.
-    pub fn update(&mut self, lanes: &mut Lanes, notes: &[Note], status: Status) {
+    pub fn update(&mut self, lanes: &mut Lanes, notes: &Notes, statuses: &[(usize, Status)]) {
         if self.output.is_none() {
             return;
         }
@@ -105,10 +115,11 @@ impl Link {
         for parcel in std::mem::take(&mut self.parcels).into_values() {
             self.send(&Frame::Parcel(parcel));
         }
-        if self.own_status.replace(status) != Some(status) {
-            self.send(&Frame::Status(status));
+        if self.own_statuses != statuses {
+            self.own_statuses = statuses.to_vec();
+            self.send(&Frame::Statuses(statuses.to_vec()));
         }
-        for note in &notes[std::mem::replace(&mut self.notes, notes.len())..] {
+        for note in notes.since(std::mem::replace(&mut self.notes, notes.count())) {
             self.send(&Frame::Note(note.clone()));
         }
     }

@@ -35,4 +35,5 @@ pub(crate) use joining::{Joining, open_registrar};
 pub(crate) use lanes::LaneId;
 pub(crate) use launching::{Calls, Launching};
 pub(crate) use roster::{Gpu, Own};
+pub(crate) use stalls::Need;
 pub(crate) use wire::{Failure, FailureKind};

@@ -44,6 +44,8 @@ pub(super) struct Node {
     /// As deep as one has had to go.
     depth: u16,
     slowest: Option<(u64, usize)>,
+    /// What a neighbour that is gone had said of its own, and when it was lost.
+    pub inherited: BTreeMap<usize, (Status, Instant)>,
     /// The round that collects the calls of a mismatch.
     pub describing: Option<(u64, Instant)>,
     next_tick: Instant,
@@ -65,9 +67,10 @@ impl Node {
             confirmations: Vec::new(),
             depth: 0,
             slowest: None,
+            inherited: BTreeMap::new(),
             describing: None,
             next_tick: Instant::now() + TICK,
-            is_due: false,
+            is_due: true,
         };
         node.build_tree();
         node
@@ -76,13 +79,14 @@ impl Node {
     /// What was asked in another tree may have missed a rank, so all rounds start again.
     pub fn build_tree(&mut self) {
         let Shared { roster, rank, .. } = &*self.shared;
+        self.is_due = true;
         self.tree = Tree::new(roster, *rank, |rank| self.notes.gone.contains_key(&rank));
         (self.links).retain(|rank, _| self.tree.neighbours.binary_search(rank).is_ok());
         for &rank in &self.tree.neighbours {
             (self.links.entry(rank).or_insert_with(Link::new)).forget_questions();
         }
         for query in std::mem::take(&mut self.queries) {
-            if let Asker::Own(_) = query.asker {
+            if let Asker::Own(..) = query.asker {
                 self.add_query(query.asker, query.depth);
             }
         }
@@ -101,7 +105,7 @@ impl Node {
     /// Asks all ranks for their state from now on, and returns the round's number.
     pub fn start_round(&mut self, depth: u16) -> u64 {
         self.count += 1;
-        self.add_query(Asker::Own(self.count), depth);
+        self.add_query(Asker::Own(self.count, false), depth);
         self.count
     }
 
@@ -146,6 +150,7 @@ impl Node {
         let Some(link) = self.links.get_mut(&rank) else {
             return;
         };
+        self.is_due = true;
         link.forget_questions();
         for query in &mut self.queries {
             let first = link.next_question(query.depth);
@@ -158,6 +163,7 @@ impl Node {
 
     pub fn receive(&mut self, from: usize, frame: Frame) {
         let (shared, gone) = (Arc::clone(&self.shared), self.notes.gone.len());
+        let is_local_child = self.tree.parent != Some(from) && self.is_local(from);
         let mut link = self.links.get_mut(&from);
         link.iter_mut().for_each(|link| link.hear());
         let mut differing = None;
@@ -170,7 +176,10 @@ impl Node {
             }
             (Frame::Parcel(parcel), _) => self.pass_on(parcel),
             (Frame::Note(note), _) => self.post(note),
-            (Frame::Status(status), Some(link)) => link.status = status,
+            (Frame::Statuses(statuses), Some(link)) => {
+                self.is_due |= std::mem::replace(&mut link.statuses, statuses) != link.statuses
+                    && is_local_child
+            }
             (Frame::Ping(silent), Some(link)) => {
                 link.silent = silent;
                 if self.tree.parent == Some(from) {
@@ -200,8 +209,7 @@ impl Node {
     }
 
     fn take_answer(&mut self, from: usize, question: Question, mut summary: Summary) {
-        let network = |rank| self.shared.roster.get(&rank).map(|member| member.network);
-        let is_remote = network(from) != network(self.shared.rank);
+        let is_remote = !self.is_local(from);
         let own_trips = summary.trips.saturating_add(is_remote.into());
         for query in (self.queries.iter_mut()).filter(|query| query.depth == question.depth) {
             let Some((first, trips)) = query.awaited.get_mut(&from) else {
@@ -217,11 +225,32 @@ impl Node {
         }
     }
 
+    fn is_local(&self, rank: usize) -> bool {
+        let network = |rank| self.shared.roster.get(&rank).map(|member| member.network);
+        network(rank) == network(self.shared.rank)
+    }
+
     pub fn status(&self) -> Status {
+        let collectives = self.shared.lanes().collectives();
+        let mut order = self.shared.order();
+        let is_exposed = order.earlier(self.shared.id).next().is_some();
+        let work = order.work(self.shared.id);
+        let has_finished = work.has_finished() && !work.is_captured;
         Status {
-            collectives: { self.shared.lanes().collectives() },
-            is_exposed: self.shared.order().earlier(self.shared.id).next().is_some(),
+            collectives,
+            is_exposed,
+            has_finished,
         }
+    }
+
+    fn statuses(&self) -> Vec<(usize, Status)> {
+        let is_own = |rank| self.tree.parent != Some(rank) && self.is_local(rank);
+        let children = self.links.iter().filter(|&(&rank, _)| is_own(rank));
+        let children =
+            children.map(|(&rank, link)| (rank, link.status_of(rank).unwrap_or_default()));
+        children
+            .chain([(self.shared.rank, self.status())])
+            .collect()
     }
 
     /// The ranks that do not answer, apart from those beyond a `neighbour`.
@@ -247,7 +276,7 @@ impl Node {
 
     /// Does what can be done now. Returns whether another call could do more, here or for `others`.
     pub fn advance(&mut self, others: &mut impl Others) -> bool {
-        let before = (self.count, self.notes.all.len());
+        let before = (self.count, self.notes.count());
         if Instant::now() >= self.next_tick {
             self.tick();
         }
@@ -256,11 +285,19 @@ impl Node {
         for query in queries.iter_mut().filter(|query| !query.has_own_part) {
             self.add_own_part(query, others);
         }
-        let is_done = |query: &mut Query| query.has_own_part && query.awaited.is_empty();
+        let is_done = |query: &mut Query| {
+            let can_answer = match query.asker {
+                Asker::Neighbour(rank, _) => {
+                    self.links.get(&rank).is_none_or(|it| it.output.is_some())
+                }
+                Asker::Own(..) => true,
+            };
+            query.has_own_part && query.awaited.is_empty() && can_answer
+        };
         let done = Vec::from_iter(queries.extract_if(.., is_done));
         self.queries.append(&mut queries);
         let has_ended_round = self.finish(done);
-        has_ended_round || before != (self.count, self.notes.all.len())
+        has_ended_round || before != (self.count, self.notes.count())
     }
 
     fn tick(&mut self) {
@@ -294,12 +331,18 @@ impl Node {
         if self.notes.failure.is_some() && !self.notes.is_spoiled {
             at_risk.extend(shared.order().at_risk(shared.id).map(|work| work.id));
         }
+        let lanes = shared.lanes();
+        // An end that asks gets the other's word with the answers.
+        let has_third = shared.roster.len() > 2 && matches!(query.asker, Asker::Neighbour(..));
         query.summary.merge(&Summary {
-            slowest: Some((shared.lanes().collectives(), shared.rank)),
+            slowest: Some((lanes.collectives(), shared.rank)),
+            is_launching: lanes.first_launch.is_some(),
+            needs_another: has_third && lanes.has_uncompared_receives(),
             is_busy: !at_risk.is_empty(),
             asked: [shared.name as u64].into(),
             ..Summary::default()
         });
+        drop(lanes);
         at_risk.into_iter().for_each(|id| others.hurry(id));
         query.has_own_part = true;
     }
@@ -318,12 +361,16 @@ impl Node {
                 Asker::Neighbour(rank, question) => {
                     answers.push((rank, Frame::Answer(question, summary)))
                 }
-                Asker::Own(number) if self.round(depth, number).is_none() => {
+                Asker::Own(number, false) if summary.needs_another => {
+                    self.add_query(Asker::Own(number, true), depth);
+                    has_ended_round = true;
+                }
+                Asker::Own(number, _) if self.round(depth, number).is_none() => {
                     self.slowest = summary.slowest;
                     self.rounds.insert(depth, (number, summary));
                     has_ended_round = true;
                 }
-                Asker::Own(_) => {}
+                Asker::Own(..) => {}
             }
         }
         let is_described = |&mut (round, since): &mut (u64, Instant)| {
@@ -381,8 +428,7 @@ impl Node {
             }
         }
         let is_due = std::mem::take(&mut self.is_due);
-        let is_behind =
-            |link: &Link| link.output.is_some() && (is_due || link.lacks(&self.notes.all));
+        let is_behind = |link: &Link| link.output.is_some() && (is_due || link.lacks(&self.notes));
         let behind = self.links.iter().filter(|(_, link)| is_behind(link));
         let mut ranks = BTreeSet::from_iter(behind.map(|(&rank, _)| rank));
         ranks.extend(
@@ -394,7 +440,8 @@ impl Node {
         if ranks.is_empty() {
             return;
         }
-        let (shared, status, gone) = (Arc::clone(&self.shared), self.status(), &self.notes.gone);
+        let (shared, statuses, gone) =
+            (Arc::clone(&self.shared), self.statuses(), &self.notes.gone);
         let mut lanes = shared.lanes();
         let parcels = lanes.parcels(|rank| !gone.contains_key(&rank));
         parcels.into_iter().for_each(|parcel| self.pass_on(parcel));
@@ -402,7 +449,7 @@ impl Node {
             (self.links.values_mut()).for_each(|link| link.repeat_collectives_from(index));
         }
         for (_, link) in (self.links.iter_mut()).filter(|(rank, _)| ranks.contains(rank)) {
-            link.update(&mut lanes, &self.notes.all, status);
+            link.update(&mut lanes, &self.notes, &statuses);
         }
         drop(lanes);
         for (rank, depth) in questions {

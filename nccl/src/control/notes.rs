@@ -1,6 +1,6 @@
 //! What all ranks of a channel come to know: its failure, and who has left.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::wire::{Failure, FailureKind, Leaving, Note, Position, Status};
 use crate::types::agreement::{briefly, groups};
@@ -8,7 +8,9 @@ use crate::types::agreement::{briefly, groups};
 #[derive(Default)]
 pub(super) struct Notes {
     /// In the order in which they came, which is the order in which to pass them on.
-    pub all: Vec<Note>,
+    log: VecDeque<Note>,
+    /// How many have left the front of that.
+    forgotten: usize,
     pub failure: Option<Failure>,
     pub is_spoiled: bool,
     pub wants_history: bool,
@@ -42,10 +44,40 @@ impl Notes {
             Note::Made(rank, call) => add(&mut self.made, *rank, call),
             Note::Leaving(rank, leaving) => add(&mut self.leaving, *rank, leaving),
             Note::Gone(rank, status) => add(&mut self.gone, *rank, &status.unwrap_or_default()),
-            Note::Split(rank, number, place) => add(&mut self.splits, (*number, *rank), place),
+            Note::Split(rank, number, place) => {
+                self.forget_splits_before(*number) && add(&mut self.splits, (*number, *rank), place)
+            }
         };
-        self.all.extend(is_new.then(|| note.clone()));
+        self.log.extend(is_new.then(|| note.clone()));
         is_new
+    }
+
+    /// A split needs all ranks, so none is more than one behind. Returns whether this one is recent.
+    fn forget_splits_before(&mut self, number: usize) -> bool {
+        let last =
+            (self.splits.last_key_value()).map_or(number, |(&(last, _), _)| last.max(number));
+        let oldest = last.saturating_sub(1);
+        while self
+            .splits
+            .first_entry()
+            .filter(|it| it.key().0 < oldest)
+            .map(|it| it.remove())
+            .is_some()
+        {}
+        while matches!(self.log.front(), Some(Note::Split(_, old, _)) if *old < oldest) {
+            self.log.pop_front();
+            self.forgotten += 1;
+        }
+        number >= oldest
+    }
+
+    /// How many there have been.
+    pub fn count(&self) -> usize {
+        self.forgotten + self.log.len()
+    }
+
+    pub fn since(&self, count: usize) -> impl Iterator<Item = &Note> {
+        self.log.iter().skip(count.saturating_sub(self.forgotten))
     }
 
     pub fn mismatch(&self) -> Option<Position> {

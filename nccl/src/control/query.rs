@@ -1,6 +1,7 @@
 //! A question that a rank has yet to answer, and its own part in the answer.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use super::lanes::VERDICT;
@@ -10,8 +11,8 @@ use super::wire::{Cause, Question, Summary};
 #[derive(Clone, Copy)]
 pub(super) enum Asker {
     Neighbour(usize, Question),
-    /// The number of a *round*, in which this rank asks all others.
-    Own(u64),
+    /// The number of a *round*, in which this rank asks all others, and whether it asks a second time.
+    Own(u64, bool),
 }
 
 /// The process's other ranks, by their ids.
@@ -117,6 +118,8 @@ impl Query {
                 (None, _) if !has_results => Step::Look(other.want_look()),
                 (Some(Step::Look(_)), _) if !has_results && looked.contains(&id) => Step::Done,
                 (Some(look @ Step::Look(_)), _) if !has_results => look,
+                // A mismatch has yet to be put into words.
+                (_, Some(_)) if !other.has_failure.load(SeqCst) => return Ok(false),
                 (_, Some(cause)) => return Err(cause),
                 (_, None) if self.depth == 0 => {
                     self.summary.needed.insert(other.name as u64);

@@ -71,7 +71,7 @@ impl Shared {
             title,
             rank,
             size,
-            lanes: Mutex::new(Lanes::new(rank, roster.len() == 1)),
+            lanes: Mutex::new(Lanes::new(rank, roster.len())),
             roster,
             board,
             order,

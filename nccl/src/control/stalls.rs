@@ -14,14 +14,22 @@ const AFTER_DEATH: Duration = Duration::from_millis(500);
 /// How long work may stand still behind another communicator's failure.
 const BEHIND_FAILURE: Duration = Duration::from_millis(500);
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Need {
+    Nothing,
+    /// A call that the ranks count, and so can tell that it has made.
+    Counted,
+    Uncounted,
+}
+
 impl Channel {
     /// Fails if the work has `stalled` for want of a rank that is no longer there, or behind a failure
-    /// on another communicator. `awaits` tells whether an unfinished call needs a rank.
+    /// on another communicator. `needs` tells what the unfinished calls need of a rank.
     pub(crate) fn check_stall(
         &self,
         stalled: Duration,
         is_waiting: bool,
-        awaits: impl Fn(usize) -> bool,
+        needs: impl Fn(usize) -> Need,
     ) {
         let shared = &*self.shared;
         if stalled < AFTER_LEAVING || shared.has_failure.load(SeqCst) {
@@ -32,16 +40,21 @@ impl Channel {
                 let notes = &node.notes;
                 (notes.leaving.keys().chain(notes.gone.keys())).find_map(|&rank| {
                     let leaving = notes.leaving.get(&rank);
-                    let count = leaving.map(|leaving| leaving.status.collectives);
-                    let (kind, reason) = match leaving {
-                        _ if rank == shared.rank || count == Some(UNCOUNTED) => return None,
-                        Some(it) if shared.lanes().is_ahead_of(rank, it.status.collectives) => {
-                            (it.kind, &*it.reason)
-                        }
-                        Some(it) if it.has_finished => return None,
-                        _ if stalled < AFTER_DEATH || !awaits(rank) => return None,
-                        _ => leaving.map_or((FailureKind::Died, DIED), |it| (it.kind, &*it.reason)),
+                    let last = leaving.map_or_else(|| notes.gone[&rank], |it| it.status);
+                    if rank == shared.rank || last.collectives == UNCOUNTED {
+                        return None;
+                    }
+                    let is_ahead = shared.lanes().is_ahead_of(rank, last.collectives);
+                    // What a rank that was killed had last said may be out of date.
+                    let is_missed = match (leaving, last.has_finished && !is_ahead) {
+                        (Some(_), _) if is_ahead => true,
+                        (Some(_), true) => false,
+                        (None, true) => stalled >= AFTER_DEATH && needs(rank) == Need::Uncounted,
+                        (_, false) => stalled >= AFTER_DEATH && needs(rank) != Need::Nothing,
                     };
+                    let how =
+                        leaving.map_or((FailureKind::Died, DIED), |it| (it.kind, &*it.reason));
+                    let (kind, reason) = is_missed.then_some(how)?;
                     Some((kind, rank, node.cause(rank, reason)))
                 })
             })

@@ -191,6 +191,17 @@ proptest! {
         prop_assert!(is_ok != differs || was_slow && !is_ok, "{failure:?}");
     }
 
+    #[test]
+    fn a_third_rank_hears_of_a_message_that_differs(hosts in hosts(), first: Index, order in order()) {
+        let mut ranks = Vec::from_iter(0..hosts.len());
+        let mut job = Job::new(&hosts, std::slice::from_ref(&ranks));
+        ranks.rotate_left(first.index(hosts.len()));
+        let (third, from, to) = (ranks[0], ranks[1], ranks[2]);
+        job.call((0, from), LaneId::To(to), 1);
+        job.call((0, to), LaneId::From(from), 2);
+        prop_assert!(!job.wait((0, third), &order));
+    }
+
     /// Each rank has a communicator with the next, and a ring closes. Nobody is told of the cancel.
     #[test]
     fn a_wait_follows_the_data_back_through_any_number_of_communicators(

@@ -38,8 +38,8 @@ pub(super) enum Frame {
     Collectives(u64, Vec<Word>),
     Parcel(Parcel),
     Note(Note),
-    /// Of the sender.
-    Status(Status),
+    /// Of the sender, and of its neighbours on its host, which may die with it.
+    Statuses(Vec<(usize, Status)>),
     /// With the ranks on the sender's side that do not answer.
     Ping(Vec<usize>),
     Ask(Question),
@@ -62,6 +62,10 @@ pub(super) struct Summary {
     pub slowest: Option<(u64, usize)>,
     /// A cancel now could spoil another communicator.
     pub is_busy: bool,
+    /// A rank is in a launch that may be waiting for the others to connect.
+    pub is_launching: bool,
+    /// A rank had yet to compare a message with its sender's, whose word is now on its way.
+    pub needs_another: bool,
     /// The communicators that answered, and those that the data may have come through.
     pub asked: BTreeSet<u64>,
     pub needed: BTreeSet<u64>,
@@ -73,6 +77,8 @@ impl Summary {
     pub fn merge(&mut self, other: &Self) {
         self.slowest = self.slowest.into_iter().chain(other.slowest).min();
         self.is_busy |= other.is_busy;
+        self.is_launching |= other.is_launching;
+        self.needs_another |= other.needs_another;
         self.asked.extend(&other.asked);
         self.needed.extend(&other.needed);
         self.trips = self.trips.max(other.trips);
@@ -102,6 +108,8 @@ pub(super) struct Status {
     pub collectives: u64,
     /// Its calls follow unconfirmed ones on another communicator.
     pub is_exposed: bool,
+    /// All of them have, and no framework can make more.
+    pub has_finished: bool,
 }
 
 /// A collective, or a message from one rank to another, by its number from 0.
@@ -133,7 +141,6 @@ pub(super) struct Leaving {
     /// What it is to a rank that waits for it.
     pub kind: FailureKind,
     pub status: Status,
-    pub has_finished: bool,
     pub reason: String,
     /// Its last calls that others have yet to make.
     pub calls: Vec<(Position, String)>,
@@ -178,6 +185,13 @@ pub(crate) struct Cause {
     pub communicator: String,
     pub world_rank: usize,
     pub reason: String,
+}
+
+impl Cause {
+    /// Ranks may word one failure differently.
+    pub fn is(&self, other: &Self) -> bool {
+        self.communicator == other.communicator && self.world_rank == other.world_rank
+    }
 }
 
 impl fmt::Display for Cause {

@@ -197,7 +197,9 @@ fn run(host_call: HostCall, rounds: &mut [Round<'_, '_>]) -> Result<Vec<Vec<u8>>
             memory.upload(&round.data, stream)?;
             // The launch may be refused, and the memory must outlast the copy all the same.
             let progress = &exchange.target.state.progress;
-            (progress.mark_stream(stream, exchange.target.has_deadline)).map(|_| memory.address())
+            let marked = progress.mark_stream(stream, exchange.target.has_deadline);
+            marked.inspect_err(|_| _ = stream.synchronize())?;
+            Ok(memory.address())
         })?;
         // SAFETY: the range is in scratch memory, which is locked until the wait below. It is never
         // freed, and after a failure not used again until the kernels have ended.

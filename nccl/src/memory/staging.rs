@@ -112,12 +112,15 @@ pub(super) fn stage(call: &mut Buffers<'_, '_, '_>, regions: &Regions) -> Driver
             }
             _ => false,
         };
+    let skips_copies = target.is_zero_copy
+        && match plan.staging {
+            // A message is compared only after its launch, so checking mode keeps it harmless.
+            Staging::Message => !target.state.params.settings.check,
+            staging => staging == Staging::Parts,
+        };
     for index in 0..call.spans().len() {
         let buffer = call.spans()[index];
-        if target.is_zero_copy
-            && matches!(plan.staging, Staging::Message | Staging::Parts)
-            && is_own(&buffer)
-        {
+        if skips_copies && is_own(&buffer) {
             continue;
         }
         if index == 0 && plan.staging == Staging::AllToAllInPlace

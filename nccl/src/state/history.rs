@@ -5,6 +5,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Mutex, Once};
 
+use crate::control::Need;
 use crate::operations::signature::{Peers, Signature};
 use crate::os::clock::Timestamp;
 use crate::os::mutex::lock;
@@ -122,19 +123,18 @@ impl History {
         lock(&self.ring).messages = None;
     }
 
-    /// Whether a call from that one on is made with `peer`.
-    pub(crate) fn involves(&self, sequence: u64, peer: usize) -> bool {
+    /// What the calls from that `sequence` on need of `peer`.
+    pub(crate) fn need_of(&self, peer: usize, sequence: u64) -> Need {
         let ring = lock(&self.ring);
-        let mut later = ring
-            .records
-            .iter()
-            .rev()
-            .take_while(|call| call.sequence >= sequence);
-        later.any(|call| match call.signature.peers {
-            Peers::All | Peers::Root(_) | Peers::Unknown => true,
-            Peers::To(other) | Peers::From(other) | Peers::OneSided(other) => other == peer,
-            Peers::Exchange { to, from, .. } => to == peer || from == peer,
-        })
+        let later = (ring.records.iter().rev()).take_while(|call| call.sequence >= sequence);
+        let needs = later.map(|call| match call.signature.peers {
+            Peers::All | Peers::Root(_) | Peers::Unknown => Need::Counted,
+            Peers::To(other) | Peers::From(other) if other == peer => Need::Counted,
+            Peers::Exchange { to, from, .. } if to == peer || from == peer => Need::Counted,
+            Peers::OneSided(other) if other == peer => Need::Uncounted,
+            _ => Need::Nothing,
+        });
+        needs.max().unwrap_or(Need::Nothing)
     }
 
     /// The recent calls, and the messages up to the last of them.

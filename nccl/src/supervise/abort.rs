@@ -78,14 +78,19 @@ pub(super) fn report(state: &CommState, cause: &Error) {
     (state.channel).fail(FailureKind::Aborted, by, &diagnosis::headline(cause), false);
 }
 
-/// Marks the communicator failed if the channel has, unless it can still be shrunk.
+/// Marks the communicator failed if the channel has, unless it can still be shrunk, or other ranks
+/// need its next calls to get out of their launches.
 pub(super) fn notice_failure(state: &CommState, operation: &'static str) {
     let Some(failure) = state.channel.failure() else {
         return;
     };
     state.progress.end_idling();
-    let can_shrink = matches!(failure.kind, FailureKind::Died | FailureKind::Revoked);
-    if !can_shrink && state.health.get().failure().is_none() {
+    let goes_on = match failure.kind {
+        FailureKind::Died | FailureKind::Revoked => true,
+        FailureKind::Mismatch(position) => state.channel.is_before(position),
+        FailureKind::Aborted | FailureKind::Followed => false,
+    };
+    if !goes_on && state.health.get().failure().is_none() {
         mark_failed(state, &diagnosis::of_failure(state, operation, failure));
     }
 }
@@ -113,11 +118,11 @@ pub(crate) fn abort_all(states: &[&Arc<CommState>], cause: Error, timeout: Durat
         abort_unasked(&[state], cause.clone(), Duration::ZERO);
     }
     states.iter().for_each(|state| state.channel.note_told());
-    revealed(abort_unasked(states, cause, timeout))
+    abort_unasked(states, cause, timeout)
 }
 
 /// A mismatch is the error that a program matches on, even if another thread heard of it first.
-fn revealed(error: Error) -> Error {
+pub(super) fn revealed(error: Error) -> Error {
     match &error {
         Error::Dead { cause, .. } if matches!(**cause, Error::Mismatch { .. }) => {
             Error::clone(cause)
@@ -161,12 +166,13 @@ pub(super) fn note_own_choice(state: &CommState) {
 #[inline(always)]
 pub(crate) fn abort_if_dead(state: &Arc<CommState>, checked: Result<()>) -> Result<()> {
     let Err(error) = checked else { return Ok(()) };
+    let is_news = state.process.is_current() && !state.channel.was_told();
     match &error {
         Error::Dead { cause, .. } => drop(abort(state, Error::clone(cause))),
         Error::Revoked { .. } => state.channel.note_told(),
         _ => {}
     }
-    Err(revealed(error))
+    Err(if is_news { revealed(error) } else { error })
 }
 
 /// Returns whether this call was the one to begin it.

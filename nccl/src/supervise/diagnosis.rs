@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::control::{Failure, FailureKind};
+use crate::control::{Failure, FailureKind, Need};
 use crate::feature::Features;
 use crate::state::comm_state::CommState;
 use crate::state::history::Record;
@@ -72,11 +72,12 @@ pub(crate) fn of_failure(state: &CommState, operation: &'static str, failure: Fa
 
 /// Has the channel fail if work that has `stalled` can never finish.
 pub(super) fn check_stall(state: &CommState, stalled: Option<Duration>, is_waiting: bool) {
-    let awaits = |rank| match state.progress.unfinished_call() {
-        Some(sequence) => state.history.involves(sequence, rank),
-        None => state.progress.is_captured(),
+    let needs = |rank| match state.progress.unfinished_call() {
+        _ if state.progress.is_captured() => Need::Uncounted,
+        Some(sequence) => state.history.need_of(rank, sequence),
+        None => Need::Nothing,
     };
-    stalled.inspect(|&stalled| state.channel.check_stall(stalled, is_waiting, awaits));
+    stalled.inspect(|&stalled| state.channel.check_stall(stalled, is_waiting, needs));
 }
 
 fn laggards(state: &CommState) -> Option<String> {

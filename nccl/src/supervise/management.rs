@@ -7,7 +7,7 @@ use super::abort::{
 };
 use super::diagnosis;
 use super::locking::lock_handle;
-use crate::control::FailureKind;
+use crate::control::{FailureKind, Need};
 use crate::feature::Features;
 use crate::operations::signature::Kind;
 use crate::os::deadline::Deadline;
@@ -34,7 +34,7 @@ pub(crate) fn on_helper<T: Send + 'static>(
             match needs_all_ranks {
                 true => state
                     .channel
-                    .check_stall(deadline.elapsed(), false, |_| true),
+                    .check_stall(deadline.elapsed(), false, |_| Need::Uncounted),
                 false => diagnosis::check_stall(state, state.progress.stalled_for(), false),
             }
             notice_failure(state, operation);

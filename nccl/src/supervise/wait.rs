@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::abort::{ABORT_TIMEOUT, abort, abort_all, abort_if_dead};
+use super::abort::{ABORT_TIMEOUT, abort, abort_all, abort_if_dead, revealed};
 use super::{diagnosis, polling, registry};
 use crate::control::FailureKind;
 use crate::ffi::cuda::{self, DriverResult};
@@ -35,7 +35,7 @@ const CAUSE_TIMEOUT: Duration = Duration::from_millis(250);
 /// query on that stream. So this waits for the markers that exist before it touches the stream.
 pub(crate) fn synchronize(target: &StreamTarget, operation: &'static str) -> Result<()> {
     let (state, stream) = (&target.state, target.stream());
-    abort_if_dead(state, state.require_alive(operation))?;
+    abort_if_dead(state, state.require_alive(operation)).map_err(revealed)?;
     let mut wait = Wait::for_calls(state, operation);
     let may_be_blocked = state.progress.may_be_blocked();
     if !may_be_blocked {
@@ -84,7 +84,9 @@ pub(crate) fn status(state: &Arc<CommState>, operation: &'static str) -> Result<
     state.require_same_process(operation)?;
     match check_health(state, operation) {
         Ok(()) => state.require_ready(operation),
-        Err(error @ Error::Revoked { .. }) => abort_if_dead(state, Err(error)),
+        Err(error @ (Error::Revoked { .. } | Error::Dead { .. })) => {
+            abort_if_dead(state, Err(error))
+        }
         Err(error) => Err(abort(state, error)),
     }
 }
@@ -134,7 +136,11 @@ impl Failure {
                 .for_each(|state| state.channel.note_told());
             return self.error;
         }
-        abort_all(&Vec::from_iter(&self.states), self.error, timeout)
+        revealed(abort_all(
+            &Vec::from_iter(&self.states),
+            self.error,
+            timeout,
+        ))
     }
 }
 
@@ -142,7 +148,7 @@ impl Wait {
     /// Covers all calls so far, and all else on `target`'s stream.
     pub(crate) fn for_stream(target: &StreamTarget, operation: &'static str) -> Result<Self> {
         let state = &target.state;
-        abort_if_dead(state, state.require_alive(operation))?;
+        abort_if_dead(state, state.require_alive(operation)).map_err(revealed)?;
         target.refuse_capture(operation)?;
         let marker = state
             .progress
