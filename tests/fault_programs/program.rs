@@ -168,7 +168,7 @@ pub enum FaultKind {
     Leave,
     Exit,
     Kill,
-    /// The action's launch fails to connect, and NCCL cancels.
+    /// A new kind of launch fails to connect, and NCCL cancels.
     FailedConnection(Axis),
     /// In the call that writes this buffer.
     Differ(usize, Difference),

@@ -203,8 +203,10 @@ impl Run<'_> {
         match fault {
             FaultKind::Differ(..) => return Ok(true),
             FaultKind::FailedConnection(axis) => {
-                nccl_emulator::fail_connection(comms.on(axis).as_raw(), Duration::from_millis(5));
-                return Ok(true);
+                // NCCL never connects for a launch that it has made before, as all of the program's are.
+                let comm = comms.on(axis);
+                nccl_emulator::fail_connection(comm.as_raw(), Duration::from_millis(5));
+                comm.send(&self.buffers[0].slice(..1), (comm.rank() + 1) % comm.size())?;
             }
             FaultKind::Leave => return Ok(false),
             FaultKind::Abort(axis) => comms.on(axis).abort_handle().abort(),

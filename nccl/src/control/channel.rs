@@ -139,7 +139,7 @@ impl Channel {
             return self.has_confirmed(number.load(Relaxed));
         }
         if covers_stream {
-            shared.order().wait(shared.id);
+            self.follow_all();
         }
         let before = shared.order().before_look(shared.id);
         let (seen, mut order) = (seen(), shared.order());

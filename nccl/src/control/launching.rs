@@ -151,6 +151,11 @@ impl Channel {
         is_mismatch && self.wait(2 * NOTICE, |_| self.failure()).is_some() && !is_awaited
     }
 
+    /// Counts this one's work as coming after all launches so far on its GPU.
+    pub(crate) fn follow_all(&self) {
+        self.shared.order().wait(self.shared.id);
+    }
+
     /// Whether other ranks may be in a launch that waits for this one's call at `position`.
     pub(crate) fn is_before(&self, position: Position) -> bool {
         self.shared.lanes().is_before(position)

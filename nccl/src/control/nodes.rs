@@ -42,6 +42,10 @@ impl Others for Nodes {
         self.all.get(&id)?.round(depth, number)
     }
 
+    fn is_describing(&self, id: u64) -> bool {
+        (self.all.get(&id)).is_some_and(|node| node.describing.is_some())
+    }
+
     fn hurry(&mut self, id: u64) {
         if let Some(node) = self.all.get_mut(&id) {
             node.shared.want_look();

@@ -1,7 +1,6 @@
 //! A question that a rank has yet to answer, and its own part in the answer.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use super::lanes::VERDICT;
@@ -23,6 +22,8 @@ pub(super) trait Others {
     fn round(&self, id: u64, depth: u16, number: u64) -> Option<&Summary>;
     /// Has that rank confirm what has finished.
     fn hurry(&mut self, id: u64);
+    /// Whether it still collects the calls of a mismatch.
+    fn is_describing(&self, id: u64) -> bool;
 }
 
 /// How far the question has come with a communicator whose calls came before this one's.
@@ -119,7 +120,7 @@ impl Query {
                 (Some(Step::Look(_)), _) if !has_results && looked.contains(&id) => Step::Done,
                 (Some(look @ Step::Look(_)), _) if !has_results => look,
                 // A mismatch has yet to be put into words.
-                (_, Some(_)) if !other.has_failure.load(SeqCst) => return Ok(false),
+                (_, Some(_)) if others.is_describing(id) => return Ok(false),
                 (_, Some(cause)) => return Err(cause),
                 (_, None) if self.depth == 0 => {
                     self.summary.needed.insert(other.name as u64);

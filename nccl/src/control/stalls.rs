@@ -74,6 +74,15 @@ impl Channel {
         }
     }
 
+    /// Whether `other` has failed, and may be why this one's work has `stalled`.
+    pub(crate) fn is_stuck_behind(&self, other: &Self, stalled: Duration) -> bool {
+        let order = self.shared.order();
+        let first = order.failure_before(self.shared.id, BEHIND_FAILURE, true);
+        let mut failures = order.failures_beside(self.shared.id).into_iter();
+        stalled >= BEHIND_FAILURE
+            && first.is_some_and(|first| failures.any(|it| it == (other.shared.id, first.clone())))
+    }
+
     /// The ranks that do not answer, and one that has not made this rank's last collective.
     pub(crate) fn laggards(&self) -> (Vec<usize>, Option<(u64, usize)>) {
         let own = self.shared.lanes().collectives();

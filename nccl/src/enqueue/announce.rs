@@ -27,6 +27,11 @@ pub(super) fn announce(
             outcome = Err(differs(batch));
         }
     }
+    if batches.len() > 1 {
+        // NCCL may launch a group's communicators in any order, so each can be held up by the others.
+        let launched = batches.iter().filter(|batch| !batch.is_capturing);
+        launched.for_each(|batch| batch.state().channel.follow_all());
+    }
     outcome
 }
 

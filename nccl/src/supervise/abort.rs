@@ -121,6 +121,20 @@ pub(crate) fn abort_all(states: &[&Arc<CommState>], cause: Error, timeout: Durat
     abort_unasked(states, cause, timeout)
 }
 
+/// A revoke waits for its kernels, which cannot end while they are stuck behind a failed communicator's.
+pub(super) fn abort_what_holds_up(state: &CommState) {
+    let stalled = state.progress.stalled_for().unwrap_or_default();
+    for other in registry::all() {
+        if state.channel.is_stuck_behind(&other.channel, stalled)
+            && other.health.get().teardown() == Teardown::NotStarted
+            && let Some(failure) = other.channel.failure()
+        {
+            let cause = diagnosis::of_failure(&other, ABORT, failure);
+            abort_unasked(&[&other], cause, Duration::ZERO);
+        }
+    }
+}
+
 /// A mismatch is the error that a program matches on, even if another thread heard of it first.
 pub(super) fn revealed(error: Error) -> Error {
     match &error {

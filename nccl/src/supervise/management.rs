@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::abort::{
-    ABORT_TIMEOUT, PendingAbort, abort, abort_all, note_own_choice, notice_failure,
+    ABORT_TIMEOUT, PendingAbort, abort, abort_all, abort_what_holds_up, note_own_choice,
+    notice_failure,
 };
 use super::diagnosis;
 use super::locking::lock_handle;
@@ -39,6 +40,9 @@ pub(crate) fn on_helper<T: Send + 'static>(
             }
             notice_failure(state, operation);
             let health = state.health.get();
+            if matches!(health, Health::Revoked { .. }) {
+                abort_what_holds_up(state);
+            }
             // A shrink or a revoke goes on without the dead.
             let is_launching = state.progress.is_launching() && matches!(health, Health::Ready);
             let died = state
