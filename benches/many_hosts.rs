@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use nccl::cudarc::driver::CudaContext;
 use nccl::{Comm, ReduceOp, UniqueId};
+use nccl_harness::processor_time;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -40,16 +41,6 @@ impl log::Log for Logger {
     }
 
     fn flush(&self) {}
-}
-
-fn processor_time() -> Duration {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: it only writes to `time`.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Gives the parent a figure, and waits until all hosts have.

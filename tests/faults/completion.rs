@@ -4,10 +4,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
 
 use nccl::{Completion, Error};
-use nccl_harness::Result;
+use nccl_harness::{Result, processor_time};
 
 use crate::member::{LONG_DEADLINE, Member, pause};
 
@@ -101,16 +100,6 @@ pub fn an_await_times_out(member: &mut Member) -> Result {
     }
     member.barrier();
     Ok(())
-}
-
-fn processor_time() -> Duration {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: `time` is a value to write to.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Also prints what they cost while they are pending. A unit test counts their polls.

@@ -70,7 +70,7 @@ mod world;
 pub use allocation::Allocation;
 pub use layout::{Layout, Mode};
 pub use libc::{SIGCONT, SIGKILL, SIGSTOP};
-pub use machine::{fits_one_host, gpu_count, layouts};
+pub use machine::{fits_one_host, gpu_count, layouts, processor_time};
 pub use options::Options;
 pub use programs::example_path;
 pub use rank::Rank;

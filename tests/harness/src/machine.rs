@@ -110,3 +110,14 @@ pub(crate) fn environment(layout: &Layout, rank: usize) -> Vec<(String, String)>
         .map(fill)
         .collect()
 }
+
+/// What all of this process's threads have used so far.
+pub fn processor_time() -> std::time::Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: it only writes to `time`.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
