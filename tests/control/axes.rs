@@ -18,7 +18,10 @@ pub fn register(suite: &mut Suite) {
     let scenarios = scenarios![
         a_stuck_axis_names_the_first_failure,
         a_rank_that_gives_up_names_it_too,
+        a_rank_that_returns_early_is_named,
+        a_rank_that_panics_is_named,
         a_mismatch_reaches_the_other_axis,
+        a_second_failure_of_one_name_spoils_too,
         a_server_goes_on_decoding,
         captured_ranks_close_one_by_one,
         a_new_communicator_is_the_recovery,
@@ -96,6 +99,40 @@ fn a_rank_that_gives_up_names_it_too(team: &Team) -> Result {
     Ok(())
 }
 
+/// Rank 1 lets go of `tp` last. NCCL's teardown of the others waits for ranks that wait for it there.
+fn leaves_tp_last(team: &Team, reason: &str, leave: fn([Comm; 3])) -> Result {
+    let ((world, mesh), mut x) = (mesh(team)?, ones(team)?);
+    let comms = [world, mesh["dp"].clone(), mesh["tp"].clone()];
+    drop(mesh);
+    let (start, tp) = (Instant::now(), &comms[2]);
+    match team.rank() {
+        0 => {
+            tp.all_reduce_in_place(&mut x, Sum)?;
+            assert_says(fails_soon(team, start, tp.synchronize()), &[reason]);
+        }
+        1 => leave(comms),
+        _ => {}
+    }
+    team.barrier();
+    Ok(())
+}
+
+fn a_rank_that_returns_early_is_named(team: &Team) -> Result {
+    leaves_tp_last(team, "rank 1 aborted the communicator: it left", drop)
+}
+
+fn a_rank_that_panics_is_named(team: &Team) -> Result {
+    leaves_tp_last(team, "it was dropped during a panic", |comms| {
+        let unwind = move || {
+            let _comms = comms;
+            std::panic::resume_unwind(Box::new(()))
+        };
+        drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(
+            unwind,
+        )));
+    })
+}
+
 fn a_mismatch_reaches_the_other_axis(team: &Team) -> Result {
     let ((_world, mesh), mut x) = (mesh(team)?, ones(team)?);
     let start = Instant::now();
@@ -112,6 +149,19 @@ fn a_mismatch_reaches_the_other_axis(team: &Team) -> Result {
     );
     team.barrier();
     Ok(())
+}
+
+/// The second mesh is the recovery from the first one's failure, but not from its own.
+fn a_second_failure_of_one_name_spoils_too(team: &Team) -> Result {
+    let ((_world, first), mut x) = (mesh(team)?, ones(team)?);
+    if team.rank() == 0 {
+        first["tp"].all_reduce_in_place(&mut x, Sum)?;
+        fails_soon(team, Instant::now(), first["tp"].synchronize());
+    } else if team.rank() == 1 {
+        first["tp"].abort_handle().abort();
+    }
+    team.barrier();
+    a_stuck_axis_names_the_first_failure(team)
 }
 
 /// Rank 1 has cancelled, with everybody's consent, before rank 0 makes its call.

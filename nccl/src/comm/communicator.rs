@@ -21,18 +21,15 @@ use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
 use crate::state::settings::finite;
 use crate::state::target::StreamTarget;
-use crate::supervise::abort::abort_because;
-use crate::supervise::close::close;
+use crate::supervise::close::{close, drop_last_handle};
 use crate::supervise::completion::Completion;
 use crate::supervise::history_file;
 use crate::supervise::scope::Scope;
 use crate::supervise::wait::{self, Wait};
 use crate::types::digest::Digest;
-use crate::types::error::{Error, Result};
-
-/// How long `Drop` waits for NCCL to free a healthy communicator. It must be short, because ranks
-/// that drop two communicators in different orders wait for each other until one gives up.
-const DROP_TIMEOUT: Duration = Duration::from_secs(10);
+#[cfg(doc)]
+use crate::types::error::Error;
+use crate::types::error::Result;
 
 /// One rank of a communicator, with the stream that its calls go on.
 ///
@@ -78,14 +75,7 @@ impl Drop for Owner {
             };
             return scope.keep(&state, Box::new(owner));
         }
-        if std::thread::panicking() {
-            return abort_because(state, "it was dropped during a panic");
-        }
-        state.channel.note_dropped();
-        match close(state, Some(DROP_TIMEOUT)) {
-            Ok(()) | Err(Error::Dead { .. }) => {}
-            Err(error) => log::warn!("{error}"),
-        }
+        drop_last_handle(state);
     }
 }
 
@@ -358,7 +348,7 @@ impl Comm {
     pub fn close(self) -> Result<()> {
         let (state, mut owner) = self.into_owner("close")?;
         owner.state = None;
-        close(&state, None)
+        close(&state)
     }
 
     pub(super) fn into_owner(self, operation: &'static str) -> Result<(Arc<CommState>, Owner)> {

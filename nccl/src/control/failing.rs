@@ -11,6 +11,7 @@ use crate::os::mutex::lock;
 impl Node {
     pub fn cause(&self, rank: usize, reason: &str) -> Cause {
         Cause {
+            channel: self.shared.name,
             communicator: self.shared.title.clone(),
             world_rank: (self.shared.roster.get(&rank)).map_or(rank, |member| member.world_rank),
             reason: reason.into(),

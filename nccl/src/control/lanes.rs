@@ -313,6 +313,12 @@ impl Lanes {
         self.collectives.made > collectives || lanes.any(|it| !it.is_off && it.made > it.theirs)
     }
 
+    /// Whether another rank has made a call in which this one has yet to take part.
+    pub fn is_behind(&self) -> bool {
+        self.collectives.end() > self.collectives.made
+            || (self.pairs.values()).any(|lane| !lane.is_off && lane.theirs > lane.made)
+    }
+
     fn newest_first(&self) -> impl Iterator<Item = &(LaneId, u64, Call)> {
         let (newer, older) = self.recent.split_at(self.pushed % RECENT);
         older.iter().chain(newer).rev()

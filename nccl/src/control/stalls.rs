@@ -1,5 +1,6 @@
 //! Why work stands still, as far as the channel can tell.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -81,6 +82,27 @@ impl Channel {
         let mut failures = order.failures_beside(self.shared.id).into_iter();
         stalled >= BEHIND_FAILURE
             && first.is_some_and(|first| failures.any(|it| it == (other.shared.id, first.clone())))
+    }
+
+    /// Whether this rank is late for a call on another communicator, while some rank of its host has
+    /// yet to leave this one. The two may then be waiting for each other.
+    pub(crate) fn is_awaited_elsewhere(&self) -> bool {
+        let own = &*self.shared;
+        self.control.read(|all| {
+            let stays = |node: &Node, rank| {
+                !node.notes.leaving.contains_key(&rank) && !node.notes.gone.contains_key(&rank)
+            };
+            let is_left = (all.nodes.all.get(&own.id))
+                .is_some_and(|node| !self.gpus_of_host().iter().any(|it| stays(node, it.0)));
+            let is_late = |node: &Node| {
+                let other = &*node.shared;
+                other.id != own.id
+                    && Arc::ptr_eq(&other.order, &own.order)
+                    && stays(node, other.rank)
+                    && other.lanes().is_behind()
+            };
+            !is_left && all.nodes.all.values().any(|node| is_late(node))
+        })
     }
 
     /// The ranks that do not answer, and one that has not made this rank's last collective.

@@ -182,6 +182,8 @@ pub(super) const DIED: &str =
 /// The first failure, on whichever communicator.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Cause {
+    /// Tells the communicator from others of its title, as from the one that it replaced.
+    pub channel: u128,
     pub communicator: String,
     pub world_rank: usize,
     pub reason: String,
@@ -190,7 +192,7 @@ pub(crate) struct Cause {
 impl Cause {
     /// Ranks may word one failure differently.
     pub fn is(&self, other: &Self) -> bool {
-        self.communicator == other.communicator && self.world_rank == other.world_rank
+        self.channel == other.channel && self.world_rank == other.world_rank
     }
 }
 
@@ -200,6 +202,7 @@ impl fmt::Display for Cause {
             communicator,
             world_rank,
             reason,
+            ..
         } = self;
         write!(
             f,

@@ -159,14 +159,18 @@ pub(super) fn abort_unasked(states: &[&Arc<CommState>], cause: Error, timeout: D
 
 /// Aborts for a reason of this rank's own, and waits even if the abort had begun already.
 pub(crate) fn abort_because(state: &Arc<CommState>, reason: &str) {
-    let (by, reason) = (state.rank, reason.into());
     if state.process.is_current() {
-        note_own_choice(state);
-        let messages = note_failure(state, &Error::Aborted { by, reason });
-        begin(state, ABORT_TIMEOUT);
-        messages.log();
+        begin_because(state, reason);
         (state.health).wait_for_teardown(Deadline::after(Some(ABORT_TIMEOUT)));
     }
+}
+
+pub(super) fn begin_because(state: &Arc<CommState>, reason: &str) {
+    let (by, reason) = (state.rank, reason.into());
+    note_own_choice(state);
+    let messages = note_failure(state, &Error::Aborted { by, reason });
+    begin(state, ABORT_TIMEOUT);
+    messages.log();
 }
 
 /// The thread that launches knows of a cancel only if it is the one that asks for it.

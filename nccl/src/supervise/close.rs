@@ -6,8 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::abort::{ABORT_TIMEOUT, PendingAbort, abort_because};
+use super::abort::{ABORT_TIMEOUT, PendingAbort, begin_because};
 use super::management::tell_idle;
+use super::polling::TICK;
 use super::wait::Wait;
 use crate::feature::Features;
 use crate::ffi::nccl::Status;
@@ -22,6 +23,9 @@ const CLOSE: &str = "close";
 
 const LEFT: &str = "it left, by dropping or closing its `Comm`, without making a call that this rank waits \
     for. See why that rank returned early";
+/// How long `Drop` waits for NCCL to free a healthy communicator. It must be short, because ranks
+/// that drop two communicators in different orders wait for each other until one gives up.
+const DROP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a call that had no deadline may still take.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -32,9 +36,32 @@ pub(super) fn stop_idling(state: &CommState) {
     }
 }
 
-/// Lets the queued work finish, then destroys the communicator, waiting for that no longer than
-/// `timeout` or the deadline. An unhealthy one is aborted.
-pub(crate) fn close(state: &Arc<CommState>, timeout: Option<Duration>) -> Result<()> {
+/// Ends a communicator whose last handle is dropped. NCCL's teardown waits for the host's other ranks,
+/// so it is left to itself if those wait for this rank on another communicator.
+pub(crate) fn drop_last_handle(state: &Arc<CommState>) {
+    let is_awaited = || state.channel.is_awaited_elsewhere();
+    if std::thread::panicking() {
+        begin_because(state, "it was dropped during a panic");
+        return await_abort(state, is_awaited);
+    }
+    state.channel.note_dropped();
+    match close_unless(state, Some(DROP_TIMEOUT), is_awaited) {
+        Ok(()) | Err(Error::Dead { .. }) => {}
+        Err(error) => log::warn!("{error}"),
+    }
+}
+
+/// Lets the queued work finish, then destroys the communicator under its deadline. An unhealthy one
+/// is aborted.
+pub(crate) fn close(state: &Arc<CommState>) -> Result<()> {
+    close_unless(state, None, || false)
+}
+
+fn close_unless(
+    state: &Arc<CommState>,
+    timeout: Option<Duration>,
+    gives_up: impl Fn() -> bool,
+) -> Result<()> {
     state.require_same_process(CLOSE)?;
     stop_idling(state);
     let has_begun = || state.health.get().teardown() != Teardown::NotStarted;
@@ -42,7 +69,8 @@ pub(crate) fn close(state: &Arc<CommState>, timeout: Option<Duration>) -> Result
     if let Err(error) = Wait::for_calls(state, CLOSE).block() {
         // A wait that began the abort has already waited for it.
         if had_begun || !has_begun() {
-            abort_because(state, &error.to_string());
+            begin_because(state, &error.to_string());
+            await_abort(state, gives_up);
         }
         return match error {
             Error::Revoked { .. } => Ok(()),
@@ -50,28 +78,37 @@ pub(crate) fn close(state: &Arc<CommState>, timeout: Option<Duration>) -> Result
         };
     }
     if !(state.health).advance_teardown(Teardown::NotStarted, Teardown::Running) {
-        (state.health).wait_for_teardown(Deadline::after(Some(ABORT_TIMEOUT)));
+        await_abort(state, gives_up);
         return state.require_alive(CLOSE);
     }
     state.channel.leave(Some(LEFT), false);
-    let timeout = timeout.into_iter().chain(state.timeout()).min();
+    let deadline = Deadline::after(timeout.into_iter().chain(state.timeout()).min());
     let own = Arc::clone(state);
-    let destroyed = helper::run(Deadline::after(timeout), move || {
+    let job = move || {
         let outcome = destroy(&own);
         own.channel.close();
         lock(&own.host_scratch).release(false);
         exit::unless_exiting(|| Features::release(&own));
         (own.health).advance_teardown(Teardown::Running, Teardown::Finished);
         outcome
-    })?;
-    destroyed.ok_or_else(|| state.annotate(Error::Timeout {
+    };
+    let destroyed = helper::run_all(|| deadline.has_passed() || gives_up(), [job])?;
+    destroyed.map(drop).ok_or_else(|| state.annotate(Error::Timeout {
         origin: state.origin(CLOSE),
         diagnosis: format!(
-            "its work has finished, but after {:?} NCCL still waits for the other ranks on this host \
+            "its work has finished, but after {:.1?} NCCL still waits for the other ranks on this host \
              to close theirs, or for a CUDA graph to be destroyed. It goes on in the background",
-            timeout.unwrap_or_default()
+            deadline.elapsed()
         ),
     }))
+}
+
+fn await_abort(state: &CommState, gives_up: impl Fn() -> bool) {
+    let deadline = Deadline::after(Some(ABORT_TIMEOUT));
+    let is_running = || state.health.get().teardown() == Teardown::Running;
+    while is_running() && !deadline.has_passed() && !gives_up() {
+        state.health.wait_for_teardown(deadline.within(TICK));
+    }
 }
 
 fn destroy(state: &CommState) -> Result<()> {

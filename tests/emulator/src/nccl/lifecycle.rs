@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use super::comm::{COMMS, Claim, Comm, OWN_BYTES};
 use super::exit::Teardown;
+use super::inbox::tag;
+use super::network::Payload;
 use super::status::{Status, refuse};
 use super::{Result, call, group, grouped_call, require};
 use crate::boundary::{Handle, Ptr, lock, violation};
@@ -39,6 +41,30 @@ fn take_if_last(comm: &Arc<Comm>) -> Vec<Arc<Comm>> {
     ended.remove(&name).unwrap()
 }
 
+/// The ranks of this host that are in other processes, which are connected to this rank's proxy.
+fn neighbours(comm: &Comm) -> Vec<usize> {
+    if comm.local_ranks().is_none() {
+        return Vec::new();
+    }
+    let (members, own) = (comm.members(), &comm.members()[comm.rank()]);
+    let is_neighbour =
+        |&rank: &usize| members[rank].host() == own.host() && members[rank].process != own.process;
+    Vec::from_iter((0..comm.size()).filter(is_neighbour))
+}
+
+fn stop_proxy(comm: &Comm) {
+    for rank in neighbours(comm) {
+        comm.send(rank, tag("disconnect", &[]), Payload::default());
+    }
+}
+
+/// A proxy stays until its neighbours have stopped theirs, or have died.
+fn join_proxy(comm: &Comm) {
+    for rank in neighbours(comm) {
+        let _ = (comm.inbox).receive(&[comm.expect(rank, tag("disconnect", &[]))]);
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Ending {
     Abort,
@@ -59,11 +85,13 @@ fn end(handle: Handle, comm: Claim, ending: Ending) {
         if let Ending::Destroy = ending {
             comm.wait_for_kernels();
         }
-        for rank in take_if_last(comm) {
-            rank.wait_for_kernels();
-        }
-        if let Ending::Abort = ending {
-            std::thread::sleep(SETTINGS.abort_time);
+        stop_proxy(comm);
+        let ranks = take_if_last(comm);
+        ranks.iter().for_each(|rank| rank.wait_for_kernels());
+        match ending {
+            Ending::Abort => std::thread::sleep(SETTINGS.abort_time),
+            Ending::Destroy if !ranks.is_empty() => join_proxy(comm),
+            Ending::Destroy => {}
         }
         comm.state().registrations.clear();
         comm.release();
@@ -84,6 +112,7 @@ pub extern "C" fn ncclCommFinalize(comm: Handle) -> Status {
         group::defer(comm, |comm| {
             wait_for_graphs(comm);
             comm.wait_for_kernels();
+            stop_proxy(comm);
             Ok(())
         });
         Ok(())
@@ -100,6 +129,7 @@ pub extern "C" fn ncclCommRevoke(comm: Handle, flags: i32) -> Status {
         mark_once(&comm, |state| &mut state.revoked)?;
         group::defer(comm, |comm| {
             cancel_kernels(comm);
+            stop_proxy(comm);
             Ok(())
         });
         Ok(())
