@@ -183,9 +183,13 @@ impl Order {
         }
         // A host value is sent after a wait, and read after another.
         if is_on_device {
+            // Others are in doubt for its first unconfirmed call, and it for calls before its last.
+            let follows_itself = work.sources.0.is_some_and(|(_, last)| last == ticket - 1);
+            let changes_nothing =
+                !is_mixed && (follows_itself || work.has_doubt && work.sources.0.is_some());
             work.sources.add(if is_mixed { 0 } else { ticket }, ticket);
             work.dependents.add(ticket, ticket);
-            if self.all.len() > 1 {
+            if !changes_nothing {
                 self.count_doubts();
             }
         }
