@@ -28,7 +28,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// Whom this process calls.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Callee {
+pub(super) enum Callee {
     /// The neighbour of that rank, for the node of that id.
     Rank(u64, usize),
     /// For the registration of that id.
@@ -36,7 +36,7 @@ enum Callee {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+pub(super) enum Role {
     Stranger(u128, Instant),
     /// To the node of that id, from that rank.
     Rank(u64, usize),
@@ -58,10 +58,10 @@ struct Listener {
 }
 
 pub(super) struct Connections {
-    registry: Registry,
+    pub registry: Registry,
     last_token: usize,
     listeners: BTreeMap<Token, Listener>,
-    open: BTreeMap<Token, (Socket, Role)>,
+    pub open: BTreeMap<Token, (Socket, Role)>,
     attempts: BTreeMap<Callee, Attempt>,
     buffer: Box<[u8]>,
     pub nodes: Nodes,
@@ -160,7 +160,7 @@ impl Connections {
         }
     }
 
-    fn send(&mut self, token: Token, frame: &Frame) {
+    pub fn send(&mut self, token: Token, frame: &Frame) {
         if let Some((socket, _)) = self.open.get_mut(&token) {
             socket.send(frame, &self.registry);
         }
@@ -232,28 +232,6 @@ impl Connections {
         }
     }
 
-    fn register(&mut self, token: Token, name: u128, rank: usize, frame: Frame) {
-        let Some(registrar) = self.registrars.get_mut(&name) else {
-            return;
-        };
-        if let Frame::Register { member, size } = frame {
-            registrar.roster.insert(rank, member);
-            let (nonce, is_complete) = (registrar.nonce, registrar.roster.len() >= size);
-            self.send(token, &Frame::Registered(nonce));
-            if !is_complete {
-                return;
-            }
-        }
-        let mut bytes = Vec::new();
-        (self.registrars.remove(&name))
-            .inspect(|it| Frame::Roster(it.roster.clone()).write_to(&mut bytes));
-        for (socket, role) in self.open.values_mut() {
-            if matches!(*role, Role::Registrant(other, _) if other == name) {
-                socket.send_bytes(&mut bytes.clone(), &self.registry);
-            }
-        }
-    }
-
     /// `None` if the connection is of no more use.
     fn take_reply(&mut self, token: Token, callee: Callee, frame: Frame) -> Option<io::Result<()>> {
         match (callee, frame) {
@@ -287,30 +265,7 @@ impl Connections {
                 node.ask_again(rank);
                 self.attempts.get_mut(&callee)?.pause = SHORTEST_PAUSE;
             }
-            (Callee::Registrar(id), Frame::Welcome) => {
-                // The interface that reaches NCCL's bootstrap is the one to be reached on.
-                let port = self
-                    .open
-                    .get(&token)?
-                    .0
-                    .address()
-                    .map(|own| self.port_beside(own));
-                let registration = self.registrations.get_mut(&id)?;
-                match port.transpose() {
-                    Ok(port) => {
-                        (registration.listening, registration.member.address) = port.unzip()
-                    }
-                    Err(error) => return Some(Err(error)),
-                }
-                let (member, size) = (registration.member.clone(), registration.size);
-                self.send(token, &Frame::Register { member, size });
-            }
-            (Callee::Registrar(id), Frame::Registered(nonce)) => {
-                self.registrations.get_mut(&id)?.nonce = Some(nonce)
-            }
-            (Callee::Registrar(id), Frame::Roster(roster)) => {
-                self.registrations.get_mut(&id)?.outcome = Some(Ok(roster))
-            }
+            (Callee::Registrar(id), frame) => return self.hear_registrar(token, id, frame),
             _ => return None,
         }
         Some(Ok(()))
@@ -319,12 +274,7 @@ impl Connections {
     fn close(&mut self, token: Token, error: io::Error) {
         match self.open.remove(&token) {
             Some((_, Role::Calling(callee))) => self.call_failed(callee, error),
-            Some((_, Role::Registrant(name, _))) => {
-                let is_its =
-                    |role: &Role| matches!(*role, Role::Registrant(other, _) if other == name);
-                let is_used = self.open.values().any(|(_, role)| is_its(role));
-                (self.registrars).retain(|&other, it| other != name || is_used || !it.is_local);
-            }
+            Some((_, Role::Registrant(name, _))) => self.lose_registrant(name),
             _ => {}
         }
     }
@@ -353,17 +303,7 @@ impl Connections {
                     node.find_gone(rank);
                 }
             }
-            Callee::Registrar(id) => {
-                // A busy registrar may only have taken this one for a stranger.
-                let is_early = matches!(
-                    error.kind(),
-                    ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::WouldBlock
-                );
-                let registration = self.registrations.get_mut(&id);
-                if let Some(it) = registration.filter(|it| !is_early || it.nonce.is_some()) {
-                    it.outcome.get_or_insert(Err(error));
-                }
-            }
+            Callee::Registrar(id) => self.lose_registrar(id, error),
         }
     }
 

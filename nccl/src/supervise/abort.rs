@@ -123,7 +123,9 @@ pub(crate) fn abort_all(states: &[&Arc<CommState>], cause: Error, timeout: Durat
 
 /// A revoke waits for its kernels, which cannot end while they are stuck behind a failed communicator's.
 pub(super) fn abort_what_holds_up(state: &CommState) {
-    let stalled = state.progress.stalled_for().unwrap_or_default();
+    let Some(stalled) = state.progress.stalled_for() else {
+        return;
+    };
     for other in registry::all() {
         if state.channel.is_stuck_behind(&other.channel, stalled)
             && other.health.get().teardown() == Teardown::NotStarted
