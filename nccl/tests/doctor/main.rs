@@ -3,6 +3,7 @@
 //! The binary never uses the emulator. To reach its all-reduce without a GPU, this test holds the
 //! same source, and runs it in a child that installs the emulator first.
 
+mod files;
 mod histories;
 mod machine;
 mod profiling;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
     }
     let mut suite = Suite::new();
     machine::register(&mut suite);
+    files::register(&mut suite);
     histories::register(&mut suite);
     profiling::register(&mut suite);
     saving::register(&mut suite);

@@ -201,6 +201,7 @@ fn bad_files_are_refused() -> Result {
         ),
         (good.replace("[0,0,2,", "[1,0,2,"), "line 4: no site 1"),
         (good.replace("[0,0,3,", "[0,0,-3,"), "line 5: "),
+        (good.replace("[0,0,3,", "[0,0\n"), "line 5: EOF"),
     ] {
         fs::write(&file, text)?;
         let (report, _) = examine(folder.path())?;

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use self::rank_names::named;
-use super::history::{Call, History, count_messages};
+use super::history::{Call, History};
+use super::messages::{self, Wait};
+use super::newest::Newest;
+use super::rank_names::named;
 use super::report::Check;
-
-#[path = "../../types/rank_names.rs"]
-mod rank_names;
 
 /// A list names at most this many different calls.
 const MOST_LINES: usize = 8;
@@ -16,12 +15,15 @@ type Ranks = BTreeMap<usize, History>;
 
 /// One check for each communicator.
 pub fn compare(histories: Vec<History>) -> Vec<Check> {
-    let mut communicators = BTreeMap::<_, Ranks>::new();
+    let mut communicators = BTreeMap::<_, Vec<_>>::new();
     for history in histories {
-        let ranks = communicators.entry((history.communicator.clone(), history.size));
-        ranks.or_default().insert(history.rank, history);
+        let key = (history.communicator.clone(), history.size);
+        communicators.entry(key).or_default().push(history);
     }
-    let check = |((name, size), ranks): ((String, usize), Ranks)| examine(&name, size, &ranks);
+    let check = |((name, size), histories): ((String, usize), Vec<History>)| {
+        let newest = Newest::of(histories, |history| history.rank, History::moment);
+        examine(&name, size, &newest.ranks).details(newest.note)
+    };
     communicators.into_iter().map(check).collect()
 }
 
@@ -36,7 +38,10 @@ fn examine(name: &str, size: usize, ranks: &Ranks) -> Check {
         let headline = history.reason.lines().next().unwrap_or_default();
         (history.rank, headline.to_owned())
     });
+    // A folder may also hold the files of an earlier job.
+    let saved = ranks.values().filter_map(|history| history.time.as_ref());
     let check = Check::new("communicator", summary)
+        .details(saved.max().map(|time| format!("last saved at {time}")))
         .details(grouped(reasons))
         .data("communicator", name)
         .data("size", size);
@@ -178,46 +183,9 @@ fn behind(check: Check, ranks: &Ranks) -> Check {
     blame(check.problem(message, fix), "behind", numbers, ranks)
 }
 
-/// The first call of `history` that waits for a message which `peer` has not begun.
-fn unanswered_call<'h>(history: &'h History, peer: &History) -> Option<&'h Call> {
-    let (stuck, all) = (
-        history.stuck_calls(),
-        history
-            .messages_begun(peer.rank)
-            .zip(peer.messages_begun(history.rank)),
-    );
-    // Without totals, only the calls that both are stuck in can be compared.
-    let in_stuck_calls = || {
-        (
-            count_messages(stuck, peer.rank),
-            count_messages(peer.stuck_calls(), history.rank),
-        )
-    };
-    let ([sent, received], [peer_sent, peer_received]) = all.unwrap_or_else(in_stuck_calls);
-    let (sends, receives) = (sent > peer_received, received > peer_sent);
-    let is_it = |call: &&Call| {
-        sends && call.sends_to == Some(peer.rank)
-            || receives && call.receives_from == Some(peer.rank)
-    };
-    // In a group longer than the ring, it may be among those that are gone.
-    let is_cut = stuck.first()?.sequence > history.first_unfinished?;
-    (stuck.iter().find(is_it)).or(stuck.first().filter(|_| is_cut && (sends || receives)))
-}
-
 /// Messages whose peer has not made the matching call.
 fn unanswered(check: Check, ranks: &Ranks) -> Check {
-    let mut waits = Vec::new();
-    for history in ranks.values() {
-        let calls = history.stuck_calls().iter();
-        let mut peers = BTreeSet::from_iter(
-            calls
-                .flat_map(|call| [call.sends_to, call.receives_from])
-                .flatten(),
-        );
-        peers.extend(history.messages.iter().flat_map(BTreeMap::keys));
-        let wait = |peer| Some((history.rank, unanswered_call(history, peer)?, peer));
-        waits.extend(peers.iter().filter_map(|peer| wait(ranks.get(peer)?)));
-    }
+    let mut waits = messages::waits(ranks);
     // A peer that itself waits for another only passes the delay on, unless all do.
     let waiting = BTreeSet::from_iter(waits.iter().map(|(rank, ..)| *rank));
     if waits.iter().any(|(.., peer)| !waiting.contains(&peer.rank)) {
@@ -226,7 +194,7 @@ fn unanswered(check: Check, ranks: &Ranks) -> Check {
     if waits.is_empty() {
         return check;
     }
-    let line = |&(rank, call, peer): &(usize, &Call, &History)| {
+    let line = |&(rank, call, peer): &Wait<'_>| {
         let doing = match (peer.stuck_call(), peer.calls.last()) {
             (Some(other), _) => format!("waits in {other}"),
             (None, Some(other)) => format!("last called {other}"),

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 pub use self::format::{Call, History};
-use super::files::unreadable;
+use super::files::{self, unreadable};
 use super::report::Check;
 
 #[path = "../../supervise/history_format.rs"]
@@ -23,17 +22,6 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at {}:{}", self.signature, self.file, self.line)
     }
-}
-
-/// The sends to `peer`, and the receives from it.
-pub fn count_messages(calls: &[Call], peer: usize) -> [u64; 2] {
-    let count = |end: fn(&Call) -> Option<usize>| {
-        calls.iter().filter(|call| end(call) == Some(peer)).count() as u64
-    };
-    [
-        count(|call| call.sends_to),
-        count(|call| call.receives_from),
-    ]
 }
 
 impl History {
@@ -55,26 +43,11 @@ impl History {
         self.stuck_calls().first()
     }
 
-    /// Its sends to `peer` and receives from it that its GPU has come to. Calls behind a stuck one
-    /// answer nobody.
-    pub fn messages_begun(&self, peer: usize) -> Option<[u64; 2]> {
-        let made = self
-            .messages
-            .as_ref()?
-            .get(&peer)
-            .copied()
-            .unwrap_or_default();
-        let behind = match (self.stuck_calls().last(), self.first_unfinished) {
-            (Some(last), _) => {
-                &self.calls[self
-                    .calls
-                    .partition_point(|call| call.sequence <= last.sequence)..]
-            }
-            (None, Some(_)) => return None,
-            (None, None) => &[],
-        };
-        let behind = count_messages(behind, peer);
-        Some([0, 1].map(|way| made[way].saturating_sub(behind[way])))
+    /// Orders one rank's histories. Version 1 has no time, and two may share a millisecond.
+    pub fn moment(&self) -> impl Ord + use<> {
+        let made = self.calls.last().map(|call| call.sequence);
+        let finished = self.first_unfinished.unwrap_or(u64::MAX);
+        (self.time.clone(), made, finished)
     }
 
     /// Where it ran, if the file says.
@@ -96,7 +69,7 @@ impl History {
 
     fn read(path: &Path) -> Result<Self, String> {
         let mut bytes = Vec::new();
-        File::open(path)
+        files::open(path)
             .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
             .map_err(|error| error.to_string())?;
         if bytes.len() as u64 > LARGEST_FILE {

@@ -8,15 +8,22 @@ mod gpus;
 mod history;
 mod library;
 mod low_latency;
+mod messages;
+mod newest;
+mod overwrite;
+#[path = "../../types/rank_names.rs"]
+mod rank_names;
 mod report;
 mod timeline;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::Parser;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
 use nccl::launch::Launch;
 
+use files::Files;
 use report::Report;
 
 /// Finds out why NCCL does not work here, or which rank held a job up or slowed it down.
@@ -60,7 +67,12 @@ pub fn main() {
         examine_machine(&arguments)
     } else {
         let mut report = Report::new(arguments.json, false);
-        let files = files::Files::at(&arguments.history);
+        let files = Files::at(&arguments.history);
+        if let Some(Err(why)) = (arguments.trace.as_ref()).map(|path| check_trace(path, &files)) {
+            Arguments::command()
+                .error(ErrorKind::InvalidValue, why)
+                .exit();
+        }
         let (histories, unreadable) = history::read_all(&files.histories);
         let problems = files.problems.into_iter().chain(unreadable);
         let timelines = timeline::examine(&files.profiles, arguments.trace.as_deref());
@@ -78,6 +90,17 @@ pub fn main() {
     }
     // SAFETY: `_exit` has no preconditions. CUDA's exit handlers would wait for a stuck kernel.
     unsafe { libc::_exit(1) }
+}
+
+fn check_trace(path: &Path, inputs: &Files) -> Result<(), String> {
+    if inputs.contains(path) {
+        return Err(overwrite::refusal(
+            "--trace",
+            path,
+            "one of the files to read",
+        ));
+    }
+    overwrite::check("--trace", path, overwrite::Format::Trace)
 }
 
 fn examine_machine(arguments: &Arguments) -> Report {

@@ -7,33 +7,39 @@ mod stragglers;
 mod trace;
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use self::profile::Profile;
 use super::files::unreadable;
+use super::newest::Newest;
 use super::report::{Check, counted};
 
 /// One check for each communicator, and one for the trace if that is asked for.
 pub fn examine(files: &BTreeSet<PathBuf>, trace: Option<&Path>) -> Vec<Check> {
-    let (mut profiles, mut checks) = (Vec::new(), Vec::new());
+    // The largest communicator comes first, and sets the clock for the others.
+    let (mut found, mut checks) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
     for file in files {
         match Profile::read(file) {
-            Ok(profile) => profiles.push(profile),
+            Ok(profile) => {
+                let key = (
+                    Reverse(profile.header.size),
+                    profile.header.communicator.clone(),
+                );
+                found.entry(key).or_default().push(profile);
+            }
             Err(why) => checks.push(unreadable(file, why)),
         }
     }
-    // The largest communicator comes first, and sets the clock for the others.
-    let key = |profile: &Profile| {
-        (
-            Reverse(profile.header.size),
-            profile.header.communicator.clone(),
-        )
-    };
-    profiles.sort_by_cached_key(|profile| (key(profile), profile.header.rank));
-    profiles.dedup_by_key(|profile| (key(profile), profile.header.rank));
-    let communicators = Vec::from_iter(profiles.chunk_by(|a, b| key(a) == key(b)));
-    checks.extend(communicators.iter().map(|ranks| summarize(ranks)));
+    let mut communicators = Vec::new();
+    for profiles in found.into_values() {
+        let moment = |profile: &Profile| (profile.header.start, profile.launches.len());
+        let newest = Newest::of(profiles, |profile| profile.header.rank, moment);
+        let ranks = Vec::from_iter(newest.ranks.into_values());
+        checks.push(summarize(&ranks).details(newest.note));
+        communicators.push(ranks);
+    }
+    let communicators = Vec::from_iter(communicators.iter().map(Vec::as_slice));
     checks.extend(trace.map(|path| trace::write(path, &communicators)));
     checks
 }

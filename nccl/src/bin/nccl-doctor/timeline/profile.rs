@@ -1,11 +1,11 @@
 //! Reading a profile file, and finding the same call in several.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 pub use self::format::Site;
 use self::format::{Header, Row};
+use super::super::files;
 
 #[path = "../../../diagnostics/profile/format.rs"]
 mod format;
@@ -44,16 +44,17 @@ impl Site {
 
 impl Profile {
     pub fn read(path: &Path) -> Result<Self, Box<dyn std::error::Error>> {
-        let (mut file, mut line) = (BufReader::new(File::open(path)?), Vec::new());
-        // A job that was killed may have left half of a line.
-        let mut next = |line: &mut Vec<u8>| {
+        let (mut file, mut line) = (BufReader::new(files::open(path)?), Vec::new());
+        let mut number = 0_u64;
+        // Reads the next line that is not blank, and gives its number.
+        let mut next = |line: &mut Vec<u8>| loop {
             line.clear();
-            let len = (&mut file).take(LONGEST_LINE).read_until(b'\n', line)?;
-            match line.ends_with(b"\n") {
-                false if len as u64 == LONGEST_LINE => {
-                    Err(std::io::Error::other("no profile has so long a line"))
-                }
-                is_whole => Ok(is_whole),
+            number += 1;
+            match (&mut file).take(LONGEST_LINE).read_until(b'\n', line)? as u64 {
+                0 => return Ok(None),
+                LONGEST_LINE => return Err(std::io::Error::other("no profile has so long a line")),
+                _ if line.trim_ascii().is_empty() => {}
+                _ => return Ok(Some(number)),
             }
         };
         next(&mut line)?;
@@ -73,13 +74,15 @@ impl Profile {
             launches: Vec::new(),
             untimed: 0,
         };
-        for number in 2.. {
-            if !next(&mut line)? {
-                break;
+        while let Some(number) = next(&mut line)? {
+            let Err(why) = profile.add(line.trim_ascii()) else {
+                continue;
+            };
+            // A job that was killed may have left half of its last line.
+            let is_cut = why.downcast_ref().is_some_and(serde_json::Error::is_eof);
+            if !is_cut || next(&mut line)?.is_some() {
+                return Err(format!("line {number}: {why}").into());
             }
-            profile
-                .add(&line)
-                .map_err(|why| format!("line {number}: {why}"))?;
         }
         profile.launches.shrink_to_fit();
         Ok(profile)
