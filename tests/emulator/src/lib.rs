@@ -50,6 +50,9 @@
 //! | `use before allocation` | an access after its `cuMemAllocAsync`. |
 //! | `data race` | two accesses to the same bytes, of which one writes. |
 //!
+//! The report names both calls, their streams, and the lines of your source that made them. A call
+//! in a graph has the line that captured it.
+//!
 //! Order comes from a stream, an event, the null stream's rules, NCCL's order among one
 //! communicator's kernels, and the host's waits: a synchronize, a query that succeeds, a copy to
 //! pageable memory, or an NCCL call that waits for kernels. One thread's wait counts for all
@@ -116,6 +119,7 @@
 //! | `NCCL_EMULATOR_VERSION` | The NCCL version to report, such as `2.15.5`. Later functions are absent. |
 //! | `NCCL_EMULATOR_QUEUE` | How many unfinished launches a stream holds (default 1021). |
 //! | `NCCL_EMULATOR_ABORT_MS` | How long an abort goes on after it has cancelled the kernels (default 0; about 500 on a GPU). |
+//! | `NCCL_EMULATOR_CONNECTIONS_MIB` | How much of its device's memory a rank's first message, all-to-all, gather or scatter takes for good (default 0; about 3,000 on eight H100s). |
 //! | `NCCL_EMULATOR_EXIT_WAITS` | With `1` the exit handler waits for the first device's work, as CUDA's can. |
 //! | `NCCL_EMULATOR_BLACKWELL` | With `1` the devices are Blackwell's, and not Hopper's. |
 //! | `NCCL_EMULATOR_NO_POOLS` | With `1` the devices have no memory pools. |
@@ -136,6 +140,7 @@
 //! engines. No abort ends those, and before 2.29.7 they fail on the null stream.
 
 mod boundary;
+mod caller;
 mod cuda;
 mod devices;
 #[doc(hidden)]

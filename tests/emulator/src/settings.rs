@@ -14,6 +14,8 @@ pub struct Settings {
     pub queue_depth: usize,
     /// How long an abort goes on after it has cancelled the kernels.
     pub abort_time: Duration,
+    /// What a rank's connections for messages take of its device's memory.
+    pub connections_bytes: usize,
     pub has_pools: bool,
     /// Loading a module waits for the device's work, and `cuMemAlloc` may wait for a peer's.
     pub driver_waits: bool,
@@ -54,6 +56,10 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     .unwrap_or(QUEUE_DEPTH),
     abort_time: setting("NCCL_EMULATOR_ABORT_MS", "500", |text| text.parse().ok())
         .map_or(Duration::ZERO, Duration::from_millis),
+    connections_bytes: setting("NCCL_EMULATOR_CONNECTIONS_MIB", "600", |text| {
+        text.parse::<u16>().ok()
+    })
+    .map_or(0, |mib| usize::from(mib) << 20),
     has_pools: !is_on("NCCL_EMULATOR_NO_POOLS"),
     driver_waits: is_on("NCCL_EMULATOR_DRIVER_WAITS"),
     peer_stores: setting("NCCL_EMULATOR_PEER_STORES", "lost", |text| match text {

@@ -92,7 +92,7 @@ impl Context {
 
     pub fn null_stream(self: &Arc<Self>) -> Arc<Stream> {
         self.null_stream
-            .get_or_init(|| Stream::start(self, Kind::Null))
+            .get_or_init(|| Stream::start(self, Kind::Null, None))
             .clone()
     }
 

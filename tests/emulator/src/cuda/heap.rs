@@ -12,6 +12,7 @@ use super::order::{Clock, Order};
 use super::races::{Access, AccessLog, Mode};
 use super::{Result, Status, mapping};
 use crate::boundary::{lock, violation};
+use crate::caller::Caller;
 
 pub const DEVICE_BYTES: usize = 1 << 30;
 pub const JUNK: u8 = 0xa5;
@@ -119,13 +120,20 @@ impl Heap {
     }
 }
 
-pub fn allocate(device: i32, len: usize, origin: Origin) -> Result<u64> {
+/// Counts `len` bytes of the device as used.
+pub fn take(device: i32, len: usize) -> Result {
     let mut heap = lock(&HEAP);
     let used = heap.used.entry(device).or_default();
     if len > DEVICE_BYTES - *used {
         return Err(Status::OUT_OF_MEMORY);
     }
     *used += len;
+    Ok(())
+}
+
+pub fn allocate(device: i32, len: usize, origin: Origin) -> Result<u64> {
+    take(device, len)?;
+    let mut heap = lock(&HEAP);
     let mut storage = vec![u128::from_ne_bytes([JUNK; 16]); len.div_ceil(16).max(1)];
     let start = if origin == Origin::Host {
         storage.as_mut_ptr() as u64
@@ -165,15 +173,16 @@ pub fn split(start: u64, segment_len: usize) {
 }
 
 /// Makes `uses` the next step of a stream, and checks them against the work submitted earlier.
-pub fn submit(uses: &[(Span, Mode)], order: &mut Order) {
+pub fn submit(uses: &[(Span, Mode, Caller)], order: &mut Order) {
     let (step, mut heap) = (order.advance(), lock(&HEAP));
-    for &(span, mode) in uses.iter().filter(|(span, _)| span.len > 0) {
+    for &(span, mode, ref caller) in uses.iter().filter(|(span, ..)| span.len > 0) {
         let block = heap.block(span.what, span.device, span.address, span.len);
         let access = Access {
             what: span.what,
             mode,
             addresses: span.address..span.address + span.len as u64,
             step: Some(step.clone()),
+            caller: caller.clone(),
         };
         if mode == Mode::Write {
             order.writes.push(access.addresses.clone());
@@ -194,13 +203,14 @@ pub fn free_from_host(what: &'static str, address: u64, origin: Origin) {
     if address == 0 {
         return;
     }
-    let mut heap = lock(&HEAP);
+    let (caller, mut heap) = (Caller::here(), lock(&HEAP));
     let block = heap.block_to_free(address);
     let access = Access {
         what,
         mode: Mode::Free,
         addresses: address..address + block.allocation.len as u64,
         step: None,
+        caller,
     };
     block.accesses.add(access, &Clock::default());
     drop(heap);

@@ -220,8 +220,9 @@ pub extern "C" fn cuMemcpyDtoHAsync_v2(
         capture::forbid_on(&stream, Status::STREAM_CAPTURE_UNSUPPORTED)?;
         let from = Span::new("copy to the host", stream.device(), from, len);
         let (sender, receiver) = std::sync::mpsc::channel();
+        let uses = work::by_this_call(vec![(from, Mode::Read)]);
         stream.submit(Arc::new(move |order| {
-            heap::submit(&[(from, Mode::Read)], order);
+            heap::submit(&uses, order);
             let (sender, clock) = (sender.clone(), order.clock.clone());
             Box::new(move || _ = sender.send((from.read(), clock)))
         }))?;

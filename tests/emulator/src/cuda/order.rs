@@ -8,9 +8,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::caller::Caller;
+
 /// One stream's steps, which are numbered from 1.
 pub struct Timeline {
     name: String,
+    maker: Option<Caller>,
     /// The host has waited for this many.
     awaited: AtomicU64,
 }
@@ -38,6 +41,11 @@ pub struct Order {
 impl Step {
     pub fn is_awaited(&self) -> bool {
         self.timeline.awaited.load(Ordering::SeqCst) >= self.number
+    }
+
+    /// The call that made its stream, unless that is a default one.
+    pub fn stream_maker(&self) -> Option<&Caller> {
+        self.timeline.maker.as_ref()
     }
 
     fn shares_stream(&self, other: &Self) -> bool {
@@ -78,10 +86,11 @@ impl Clock {
 }
 
 impl Order {
-    /// `name` identifies the stream in a report.
-    pub fn new(name: String) -> Self {
+    /// `name` and `maker` identify the stream in a report.
+    pub fn new(name: String, maker: Option<Caller>) -> Self {
         let timeline = Arc::new(Timeline {
             name,
+            maker,
             awaited: AtomicU64::new(0),
         });
         Self {

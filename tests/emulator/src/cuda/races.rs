@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::order::{Clock, Step};
 use crate::boundary::violation;
+use crate::caller::Caller;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -24,6 +25,7 @@ pub struct Access {
     pub addresses: Range<u64>,
     /// `None` for the host, which has finished when its call returns.
     pub step: Option<Step>,
+    pub caller: Caller,
 }
 
 #[derive(Default)]
@@ -34,7 +36,7 @@ impl AccessLog {
     pub fn add(&mut self, new: Access, clock: &Clock) {
         self.0.retain(|old| {
             if old.mode == Mode::Free {
-                violation!("use after free: {new} was submitted after {old}");
+                end_with("use after free:", &new, "was submitted after", old);
             }
             let Some(step) = old.step.as_ref().filter(|step| !step.is_awaited()) else {
                 return false;
@@ -58,7 +60,20 @@ fn report(old: &Access, new: &Access) -> ! {
         (Mode::Allocate, _) => "use before allocation",
         _ => "data race",
     };
-    violation!("{kind}: nothing orders {new} after {old}")
+    end_with(&format!("{kind}: nothing orders"), new, "after", old)
+}
+
+fn end_with(start: &str, new: &Access, relation: &str, old: &Access) -> ! {
+    let sources = [("later", new), ("earlier", old)].map(|(which, access)| {
+        let mut text = format!("\n  the {which}: {} {}", access.what, access.caller);
+        if let Some(step) = &access.step
+            && let Some(maker) = step.stream_maker()
+        {
+            text += &format!("\n    on {step}, made {maker}");
+        }
+        text
+    });
+    violation!("{start} {new} {relation} {old}{}", sources.concat())
 }
 
 impl Access {

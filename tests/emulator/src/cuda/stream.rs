@@ -12,6 +12,7 @@ use super::races::Mode;
 use super::work::{self, Job, Work};
 use super::{Result, Status, answer, call, capture, injected};
 use crate::boundary::{Handle, Handles, Ptr, lock, new_handle, spawn, wait_until};
+use crate::caller::Caller;
 use crate::settings::SETTINGS;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -167,7 +168,7 @@ pub fn resolve_in(
                 {
                     return own.0.clone();
                 }
-                let stream = Stream::start(&context, Kind::Blocking);
+                let stream = Stream::start(&context, Kind::Blocking, None);
                 streams.push(PerThread(stream.clone()));
                 stream
             };
@@ -178,7 +179,7 @@ pub fn resolve_in(
 }
 
 impl Stream {
-    pub fn start(context: &Arc<Context>, kind: Kind) -> Arc<Self> {
+    pub fn start(context: &Arc<Context>, kind: Kind, maker: Option<Caller>) -> Arc<Self> {
         let (id, device) = (new_handle(), context.device);
         let name = match kind {
             Kind::Null => format!("the null stream of device {device}"),
@@ -189,7 +190,7 @@ impl Stream {
             id,
             context: context.clone(),
             kind,
-            queue: Mutex::new(Queue::new(Order::new(name))),
+            queue: Mutex::new(Queue::new(Order::new(name, maker))),
             submitted: Condvar::new(),
             completed: Condvar::new(),
         });
@@ -314,7 +315,8 @@ impl Stream {
     /// Gives fresh memory its place in the stream's order. There is nothing to run.
     pub fn allocated(&self, memory: Span) -> Result {
         self.follow_implicitly()?;
-        heap::submit(&[(memory, Mode::Allocate)], &mut self.enter().order);
+        let uses = work::by_this_call(vec![(memory, Mode::Allocate)]);
+        heap::submit(&uses, &mut self.enter().order);
         Ok(())
     }
 
@@ -356,7 +358,8 @@ pub extern "C" fn cuStreamCreate(out: Ptr<Handle>, flags: u32) -> Status {
     };
     answer(out, || {
         injected("cuStreamCreate")?;
-        Ok(STREAMS.add(Stream::start(&context::current_when_unblocked()?, kind)))
+        let context = context::current_when_unblocked()?;
+        Ok(STREAMS.add(Stream::start(&context, kind, Some(Caller::here()))))
     })
 }
 

@@ -4,6 +4,7 @@ use nccl_sys::ncclCollConfig_t;
 
 use super::comm::{Claim, Comm};
 use super::inbox::tag;
+use super::launch::Issued;
 use super::operation::{Arguments, Collective, Operation};
 use super::reduce::{DataType, Operator};
 use super::status::{Status, refuse};
@@ -35,9 +36,9 @@ pub fn issue(
                 if current_device()? != comm.device {
                     violation!("{function} on one rank ran while another device was current");
                 }
-                launch::launch(comm.clone(), vec![(stream, operation)])?;
+                launch::launch(comm.clone(), vec![Issued::here(stream, operation)])?;
             }
-            Some(operation) => group::queue(comm, stream, operation),
+            Some(operation) => group::queue(comm, Issued::here(stream, operation)),
             None => {}
         }
         Ok(())

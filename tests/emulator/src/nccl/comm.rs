@@ -58,6 +58,7 @@ pub struct State {
     /// Kernels that a live graph holds.
     pub captured: usize,
     pub was_captured: bool,
+    pub has_messaged: bool,
     /// The connections made so far, as (peer, tag).
     pub connected: BTreeSet<(usize, u64)>,
     /// The next launch fails to connect, and returns this long after it has cancelled the kernels.

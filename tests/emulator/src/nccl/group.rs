@@ -6,11 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::comm::{Claim, Comm};
-use super::launch::{self, Batch};
-use super::operation::Operation;
+use super::launch::{self, Batch, Issued};
 use super::status::{Status, refuse};
 use super::{Result, call, injected};
-use crate::boundary::{Handle, inside, lock, spawn, violation};
+use crate::boundary::{inside, lock, spawn, violation};
 
 /// How late a nonblocking job starts: enough to expose a caller that does not wait for it.
 const WORKER_DELAY: Duration = Duration::from_millis(2);
@@ -62,8 +61,8 @@ fn with_share(claim: Claim, body: impl FnOnce(&mut Share)) {
     });
 }
 
-pub fn queue(claim: Claim, stream: Handle, operation: Operation) {
-    with_share(claim, |share| share.operations.push((stream, operation)));
+pub fn queue(claim: Claim, issued: Issued) {
+    with_share(claim, |share| share.operations.push(issued));
 }
 
 /// Queues management work, which each communicator does in parallel with the others.

@@ -10,22 +10,39 @@ use super::placement::{Circumstances, Placement};
 use super::status::{Status, refuse};
 use super::{Result, algorithms, cancel, hardware, registration, window_kernels};
 use crate::boundary::{Handle, violation};
+use crate::caller::Caller;
 use crate::cuda::heap::Span;
 use crate::cuda::marks::{self, Garbage};
 use crate::cuda::memory::PEERS_MAY_WAIT;
 use crate::cuda::stream::{self, Stream};
-use crate::cuda::work::Uses;
 use crate::cuda::{capture, context, heap};
 use crate::faults;
+use crate::settings::SETTINGS;
 
-/// Operations, each with the stream that it was issued on.
-pub type Batch = Vec<(Handle, Operation)>;
+pub type Batch = Vec<Issued>;
+
+pub struct Issued {
+    stream: Handle,
+    operation: Operation,
+    /// Noted now, since the launch comes at the group's end, and maybe from another thread.
+    caller: Caller,
+}
+
+impl Issued {
+    pub fn here(stream: Handle, operation: Operation) -> Self {
+        Self {
+            stream,
+            operation,
+            caller: Caller::here(),
+        }
+    }
+}
 
 /// A send to self may go to the receive in the slot before its own. Only the first is sure
 /// to get the right one, since messages of other ranks then fill the slots unevenly.
 fn check_messages_to_self(rank: usize, batch: &Batch) {
     let (mut own, mut has_others) = (0, false);
-    for (_, operation) in batch {
+    for Issued { operation, .. } in batch {
         if let Operation::Send { peer, .. } | Operation::Recv { peer, .. } = *operation {
             own += usize::from(peer == rank);
             has_others |= peer != rank;
@@ -72,7 +89,7 @@ pub fn connect_and_launch(batches: Vec<(Arc<Comm>, Batch)>) -> Result {
     for (comm, batch) in &batches {
         let own: isize = batch
             .iter()
-            .map(|(_, operation)| operation.self_balance(comm.rank()))
+            .map(|issued| issued.operation.self_balance(comm.rank()))
             .sum();
         if own != 0 {
             return refuse(
@@ -81,6 +98,7 @@ pub fn connect_and_launch(batches: Vec<(Arc<Comm>, Batch)>) -> Result {
             );
         }
         check_messages_to_self(comm.rank(), batch);
+        take_connections_memory(comm, batch)?;
     }
     batches
         .iter()
@@ -100,11 +118,24 @@ pub fn connect_and_launch(batches: Vec<(Arc<Comm>, Batch)>) -> Result {
         .try_for_each(|(comm, batch)| launch(comm, batch))
 }
 
+fn take_connections_memory(comm: &Comm, batch: &Batch) -> Result {
+    let is_messages = |issued: &Issued| match &issued.operation {
+        Operation::Collective(collective) => (["ncclAlltoAll", "ncclGather", "ncclScatter"].iter())
+            .any(|function| collective.arguments.function.starts_with(function)),
+        other => matches!(other, Operation::Send { .. } | Operation::Recv { .. }),
+    };
+    if batch.iter().any(is_messages) && !std::mem::replace(&mut comm.state().has_messaged, true) {
+        return heap::take(comm.device, SETTINGS.connections_bytes)
+            .or_else(|_| refuse(Status::CUDA_ERROR, "out of memory for the connections"));
+    }
+    Ok(())
+}
+
 fn call_new_peers(comm: &Comm, batch: &Batch) -> Vec<Expected> {
     let mut expected = Vec::new();
     for (peer, [out, back]) in batch
         .iter()
-        .flat_map(|(_, operation)| operation.connections(comm))
+        .flat_map(|issued| issued.operation.connections(comm))
     {
         if comm.state().connected.insert((peer, out)) {
             comm.send(peer, out, Payload::default());
@@ -116,8 +147,8 @@ fn call_new_peers(comm: &Comm, batch: &Batch) -> Vec<Expected> {
 
 pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
     let mut streams: Vec<Arc<Stream>> = Vec::new();
-    for (handle, _) in &batch {
-        let stream = stream::resolve_in(*handle, || Ok(context::primary(comm.device)))?;
+    for issued in &batch {
+        let stream = stream::resolve_in(issued.stream, || Ok(context::primary(comm.device)))?;
         if stream.device() != comm.device || !stream.context.is_primary {
             violation!(
                 "the stream is not in the primary context of the communicator's device {}",
@@ -140,7 +171,14 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
         }
         first.wait_for(&other.mark()?)?;
     }
-    let operations: Vec<_> = batch.into_iter().map(|(_, operation)| operation).collect();
+    let (mut operations, mut uses) = (Vec::new(), Vec::new());
+    for Issued {
+        operation, caller, ..
+    } in batch
+    {
+        uses.extend((operation.uses()).map(|(span, mode)| (span, mode, caller.clone())));
+        operations.push(operation);
+    }
     let is_copies = (operations.iter()).any(|one| hardware::uses_copy_engines(&comm, one));
     if is_copies {
         hardware::check_copy_stream(first)?;
@@ -153,7 +191,6 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
         }
         None => check_proxy_order(&comm),
     }
-    let uses: Uses = operations.iter().flat_map(Operation::uses).collect();
     let place = |operation| Placement::of(&comm, operation, capture.is_some());
     let kernel = Arc::new(Kernel {
         placements: operations.iter().map(place).collect(),

@@ -14,6 +14,7 @@ mod memory_kinds;
 mod order;
 mod queue;
 mod raw;
+mod reports;
 mod results;
 mod violations;
 
@@ -26,6 +27,7 @@ fn main() -> std::process::ExitCode {
     memory_kinds::register(&mut suite);
     order::register(&mut suite);
     queue::register(&mut suite);
+    reports::register(&mut suite);
     violations::register(&mut suite);
     suite.run()
 }

@@ -30,19 +30,23 @@ pub fn expect_report(
 fn expect_report_of_script(suite: &mut Suite, name: &'static str, reason: &'static str) {
     suite
         .test(format!("catches_{name}"), move || {
-            let mut world = World::start(Layout::processes(1))?;
-            world.start_case(name);
-            let outcome = world.outcome(0, LONG);
-            let Outcome::Exited { status, stderr } = outcome else {
-                panic!("{outcome:?}")
-            };
-            assert!(
-                status.code() == Some(VIOLATION_STATUS) && stderr.contains(reason),
-                "{status}"
-            );
+            let report = report_of(name)?;
+            assert!(report.contains(reason), "{report}");
             Ok(())
         })
         .emulator_only(why::TESTS_THE_EMULATOR);
+}
+
+/// What a script prints as the emulator ends its process.
+pub fn report_of(script: &str) -> Result<String> {
+    let mut world = World::start(Layout::processes(1))?;
+    world.start_case(script);
+    let outcome = world.outcome(0, LONG);
+    let Outcome::Exited { status, stderr } = outcome else {
+        panic!("{outcome:?}")
+    };
+    assert_eq!(status.code(), Some(VIOLATION_STATUS));
+    Ok(stderr)
 }
 
 pub fn register(suite: &mut Suite) {
