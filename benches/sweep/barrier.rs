@@ -8,17 +8,17 @@ use serde_json::Value;
 
 use crate::Result;
 
-pub struct ThreadBarrier {
+pub struct ThreadBarrier<'a> {
     threads: usize,
     arrivals: AtomicUsize,
     inputs: Mutex<Vec<Value>>,
     gathered: Mutex<Vec<Value>>,
     /// Has one rank in each process. Only thread 0 uses it.
-    process_comm: Option<Comm>,
+    process_comm: Option<&'a Comm>,
 }
 
-impl ThreadBarrier {
-    pub fn new(threads: usize, process_comm: Option<Comm>) -> Self {
+impl<'a> ThreadBarrier<'a> {
+    pub fn new(threads: usize, process_comm: Option<&'a Comm>) -> Self {
         Self {
             threads,
             arrivals: AtomicUsize::new(0),

@@ -7,6 +7,9 @@ use nccl::{AllReducePath, AllReducePaths};
 use crate::collective::Collective;
 use crate::number::{Number, Operator};
 
+/// A rank's part of a buffer is a multiple of so many bytes.
+pub const PART_UNIT: usize = 16;
+
 /// Everything about an operation but its size.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Variant {
@@ -32,10 +35,10 @@ pub struct Case {
 }
 
 impl Case {
-    /// The largest case within `bytes`. Parts are multiples of 16 bytes, so it can be empty.
+    /// The largest case within `bytes`. Parts are rounded down, so it can be empty.
     pub fn new(variant: Variant, ranks: usize, bytes: usize) -> Self {
         let counted = if variant.collective.is_divided() {
-            bytes / ranks / 16 * 16
+            bytes / ranks / PART_UNIT * PART_UNIT
         } else {
             bytes
         };

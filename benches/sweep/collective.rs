@@ -37,6 +37,14 @@ impl Collective {
         matches!(self, Self::AllToAll | Self::SendRecv)
     }
 
+    /// NCCL runs these as messages, each pair of ranks over connections of its own.
+    pub fn connects_pairs(self) -> bool {
+        matches!(
+            self,
+            Self::AllToAll | Self::Gather | Self::Scatter | Self::SendRecv
+        )
+    }
+
     pub fn sends_a_part(self) -> bool {
         matches!(self, Self::AllGather | Self::Gather)
     }

@@ -5,6 +5,7 @@ mod barrier;
 mod buffers;
 mod case;
 mod collective;
+mod job;
 mod launch;
 mod machine;
 mod number;
@@ -15,6 +16,7 @@ mod plan;
 mod report;
 mod sizes;
 mod timing;
+mod variables;
 mod worker;
 
 use std::process::ExitCode;
@@ -65,14 +67,16 @@ pub fn main() -> ExitCode {
 
 fn run(options: &Options) -> Result {
     options.check()?;
+    variables::refuse_unsupported()?;
     let launch = nccl::launch::Launch::detect()?;
+    let group = variables::group_of(launch.rank())?;
     let outputs = (launch.rank() == 0)
         .then(|| Outputs::new(options))
         .transpose()?;
     if options.emulate {
         nccl_emulator::install_if_no_gpu();
     }
-    let placement = Placement::choose(options, launch)?;
+    let placement = Placement::choose(options, launch, group)?;
     options.root.check(placement.ranks())?;
     placement.restart_if_unprepared()?;
     match worker::run_all(options, &placement, outputs)? {

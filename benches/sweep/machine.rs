@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::barrier::ThreadBarrier;
+use crate::job::Groups;
 
-/// What NCCL may yet allocate for each rank, as it connects on first use.
+/// What a communicator may yet allocate on each rank, as its rings and trees connect on first use.
 const RESERVE: usize = 2 << 30;
 
 #[derive(Deserialize, Serialize)]
@@ -24,21 +25,28 @@ pub struct Device {
     free_bytes: usize,
 }
 
-pub struct Machine {
+pub struct Machine<'a> {
     /// By rank.
     pub devices: Vec<Device>,
+    pub groups: &'a Groups,
     pub nccl: Version,
     pub emulated: bool,
 }
 
-impl Machine {
+impl<'a> Machine<'a> {
     /// Collective.
-    pub fn gather(barrier: &ThreadBarrier, thread: usize, comms: &[Comm]) -> Result<Self> {
+    pub fn gather(
+        barrier: &ThreadBarrier<'_>,
+        thread: usize,
+        comms: &[Comm],
+        groups: &'a Groups,
+    ) -> Result<Self> {
         let own = comms.iter().map(describe).collect::<Result<Vec<_>>>()?;
         let all = barrier.gather(thread, serde_json::to_value(own)?)?;
         let threads: Vec<Vec<_>> = serde_json::from_value(all.into())?;
         Ok(Self {
             devices: threads.into_iter().flatten().collect(),
+            groups,
             nccl: nccl::version()?,
             emulated: nccl_emulator::is_installed(),
         })
@@ -60,12 +68,12 @@ impl Machine {
         self.ranks_by_gpu().len()
     }
 
-    /// The bytes that every rank can allocate.
-    pub fn room(&self) -> usize {
+    /// The bytes that every rank can allocate, beside so many `communicators`.
+    pub fn room(&self, communicators: usize) -> usize {
         let sharers = self.ranks_by_gpu();
         let room = |device: &Device| {
             let share = device.free_bytes / sharers[&*device.uuid];
-            share - RESERVE.min(share / 2)
+            share - (communicators * RESERVE).min(share / 2)
         };
         self.devices.iter().map(room).min().unwrap_or(0)
     }
@@ -82,6 +90,10 @@ impl Machine {
             (ranks, gpus) if gpus < ranks => format!("{ranks} ranks sharing {gpus} GPUs"),
             (ranks, gpus) => format!("{ranks} ranks on {gpus} GPUs"),
         };
+        let groups = match self.groups.count() {
+            1 => String::new(),
+            count => format!(", in {count} groups"),
+        };
         let mut cards: Vec<_> = self.devices.iter().map(|device| &*device.name).collect();
         cards.sort_unstable();
         cards.dedup();
@@ -91,7 +103,7 @@ impl Machine {
             ""
         };
         format!(
-            "{warning}{ranks}, {}, NCCL {}",
+            "{warning}{ranks}{groups}, {}, NCCL {}",
             cards.join(" and "),
             self.nccl
         )

@@ -1,6 +1,6 @@
 //! The command line. The flags that nccl-tests has keep their names and meanings.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
@@ -147,6 +147,12 @@ impl Options {
         if self.cycles == 0 && (self.json.is_some() || self.svg.is_some()) {
             return refuse("-N 0 never ends, so no file would be written. Give -N a number");
         }
+        let program = program();
+        if self.collectives.is_empty() && program.contains("_perf") {
+            Choice::<Collective>::parse(&program).or_else(|choices| {
+                refuse(format!("the name {program} stands for no collective of the sweep's. As an argument, {choices}"))
+            })?;
+        }
         self.sizes().check()
     }
 
@@ -165,16 +171,22 @@ impl Options {
 
     pub fn collectives(&self) -> Vec<Collective> {
         if self.collectives.is_empty() {
-            // A link called all_reduce_perf stands in for that program of nccl-tests'.
-            let program = std::env::args_os().next().unwrap_or_default();
-            let program = Path::new(&program).file_name().unwrap_or_default();
-            return Choice::parse(&program.to_string_lossy()).map_or_else(
+            return Choice::parse(&program()).map_or_else(
                 |_| Collective::value_variants().to_vec(),
                 |choice| choice.values,
             );
         }
         distinct(self.collectives.iter().flat_map(|choice| &choice.values))
     }
+}
+
+/// A link called all_reduce_perf stands in for that program of nccl-tests'.
+fn program() -> String {
+    let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// One name, several with commas between them, or `all`.
@@ -190,8 +202,8 @@ impl<T: ValueEnum + Copy + PartialEq> Choice<T> {
         let is_all = plain(text) == "all";
         let all = T::value_variants();
         let find = |typed: &str| {
-            // nccl-tests' programs are called all_reduce_perf and so on.
-            let typed = plain(typed.trim().trim_end_matches("_perf"));
+            // nccl-tests' programs are called all_reduce_perf and so on, with any suffix.
+            let typed = plain(typed.split_once("_perf").map_or(typed, |(name, _)| name));
             all.iter().find(|value| {
                 let value = value.to_possible_value().unwrap_or_default();
                 value

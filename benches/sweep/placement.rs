@@ -2,12 +2,14 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
 
-use nccl::cudarc::driver::CudaContext;
+use nccl::Version;
+use nccl::cudarc::driver::{CudaContext, CudaStream};
 use nccl::launch::{Launch, Launcher};
-use nccl::{Comm, CommBuilder, Version};
 
 use crate::options::Options;
+use crate::variables::variable;
 use crate::{Result, refuse};
 
 const SHARING_SINCE: Version = Version::new(2, 30, 3);
@@ -18,6 +20,8 @@ const SHARED_BLOCKS: usize = 64;
 
 pub struct Placement {
     pub launch: Launch,
+    /// This process's group, if the job is split.
+    pub group: Option<usize>,
     pub threads: usize,
     pub gpus_per_thread: usize,
     /// The GPU of each of this process's ranks.
@@ -27,7 +31,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn choose(options: &Options, launch: Launch) -> Result<Self> {
+    pub fn choose(options: &Options, launch: Launch, group: Option<usize>) -> Result<Self> {
         let gpus = nccl::device_count()?;
         let obstacle = obstacle_to_sharing()?;
         let is_free = launch.launcher() == Launcher::Alone && options.gpus_per_thread.is_none();
@@ -63,6 +67,7 @@ impl Placement {
         let first = first_gpu(&launch, own, gpus)?;
         Ok(Self {
             launch,
+            group,
             threads,
             gpus_per_thread,
             devices: (first..first + own).map(|gpu| gpu % gpus).collect(),
@@ -104,38 +109,26 @@ impl Placement {
             return Ok(());
         }
         let mut again = Command::new(std::env::current_exe()?);
+        let mut arguments = std::env::args_os();
+        // The name of a link chooses the collective.
         let error = again
-            .args(std::env::args_os().skip(1))
+            .arg0(arguments.next().unwrap_or_default())
+            .args(arguments)
             .envs(settings)
             .exec();
         Err(format!("cannot restart with the settings for a shared GPU: {error}").into())
     }
 
-    /// This process's ranks, each on a stream of its own, and with several processes a
-    /// communicator that has one rank in each. Collective.
-    pub fn connect(&self, builder: &CommBuilder) -> Result<(Vec<Comm>, Option<Comm>)> {
-        let mut streams = Vec::new();
-        for &device in &self.devices {
+    /// One for each of this process's ranks.
+    pub fn new_streams(&self) -> Result<Vec<Arc<CudaStream>>> {
+        let stream = |&device| {
             let context = CudaContext::new(device)?;
             // SAFETY: the context has no buffers yet, and each will be used on one stream only.
             unsafe { context.disable_event_tracking() };
-            streams.push(context.new_stream()?);
-        }
-        let rendezvous = self.launch.rendezvous()?;
-        let (process, processes) = (self.launch.rank(), self.launch.size());
-        let id = builder.shared_id(&*rendezvous, process, processes)?;
-        let comms = builder.init_many(&streams, &id, process * streams.len(), self.ranks())?;
-        let process_comm = match &comms[..] {
-            _ if processes == 1 => None,
-            [only] => Some(only.on(only.stream())),
-            _ => Some(builder.meet(streams.remove(0), &*rendezvous, process, processes)?),
+            Ok(context.new_stream()?)
         };
-        Ok((comms, process_comm))
+        self.devices.iter().map(stream).collect()
     }
-}
-
-fn variable(name: &str) -> Option<std::ffi::OsString> {
-    std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
 fn obstacle_to_sharing() -> Result<Option<String>> {

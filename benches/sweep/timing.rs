@@ -10,13 +10,13 @@ use nccl::cudarc::driver::CudaGraph;
 use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use nccl::{AllReducePaths, Comm};
 
-use crate::Result;
 use crate::barrier::ThreadBarrier;
 use crate::buffers::{BufferPair, Memory};
-use crate::case::{Case, Place};
+use crate::case::{Case, PART_UNIT, Place, Variant};
 use crate::launch::launch;
-use crate::options::{Blocking, Options};
+use crate::options::{Blocking, Options, name};
 use crate::pattern::Pattern;
+use crate::{Result, refuse};
 
 #[derive(Clone, Copy)]
 pub struct Measurement {
@@ -29,7 +29,7 @@ pub struct Measurement {
 
 pub struct Bench<'a> {
     options: &'a Options,
-    barrier: &'a ThreadBarrier,
+    barrier: &'a ThreadBarrier<'a>,
     thread: usize,
     /// NCCL frees a destroyed graph's memory in a later call, which may wait for the whole GPU.
     keeps_graphs: bool,
@@ -42,7 +42,7 @@ pub struct Bench<'a> {
 impl<'a> Bench<'a> {
     pub fn new(
         options: &'a Options,
-        barrier: &'a ThreadBarrier,
+        barrier: &'a ThreadBarrier<'a>,
         thread: usize,
         comms: &[Comm],
         shares_gpu: bool,
@@ -70,6 +70,29 @@ impl<'a> Bench<'a> {
         self.comms[0].all_reduce_paths()
     }
 
+    /// The size of this thread's group.
+    pub fn ranks(&self) -> usize {
+        self.comms[0].size()
+    }
+
+    /// Runs each of `variants` once with the least data, so that NCCL connects their ranks.
+    pub fn connect(&mut self, variants: &[Variant]) -> Result {
+        if variants.is_empty() {
+            return Ok(());
+        }
+        let bytes = PART_UNIT * self.ranks();
+        self.allocate(bytes, Memory::Plain)?;
+        for &variant in variants {
+            self.launch(
+                &Case::new(variant, self.ranks(), bytes),
+                Place::OutOfPlace,
+                0..1,
+            )?;
+            self.wait()?;
+        }
+        self.release()
+    }
+
     /// Replaces the buffers, and tells which memory NCCL gave.
     pub fn allocate(&mut self, capacity: usize, memory: Memory) -> Result<Memory> {
         self.release()?;
@@ -84,7 +107,16 @@ impl<'a> Bench<'a> {
         self.buffers = buffers
             .map(|((comm, send), receive)| BufferPair::new(comm, send, receive))
             .collect();
-        Ok(self.buffers[0].memory())
+        let given = self.buffers[0].memory();
+        // Groups that went on with different tables would wait for each other for ever.
+        let all = self.barrier.gather(self.thread, name(given).into())?;
+        if all.iter().any(|other| *other != all[0]) {
+            let asked = name(memory);
+            return refuse(format!(
+                "NCCL gave only some ranks {asked} memory. Choose another -R"
+            ));
+        }
+        Ok(given)
     }
 
     pub fn release(&mut self) -> Result {

@@ -10,10 +10,11 @@ use crate::barrier::ThreadBarrier;
 use crate::buffers::Memory;
 use crate::case::{Case, Place, Variant};
 use crate::collective::Collective;
+use crate::job::Job;
 use crate::machine::Machine;
 use crate::options::{Options, name};
 use crate::placement::Placement;
-use crate::plan::Plan;
+use crate::plan::{self, Plan};
 use crate::report::{Outputs, Report, Row, Setting};
 use crate::sizes::{self, Sizes, Step};
 use crate::timing::{Bench, on_a_thread_each};
@@ -25,19 +26,23 @@ pub fn run_all(
     placement: &Placement,
     mut outputs: Option<Outputs>,
 ) -> Result<u64> {
-    let (mut comms, process_comm) = placement.connect(&match options.low_latency {
+    let builder = match options.low_latency {
         true => Comm::builder().force_path(AllReducePath::Nccl),
         false => Comm::builder(),
-    })?;
+    };
+    let (job, mut comms) = Job::start(placement, &builder)?;
+    options.root.check(job.groups.ranks_in_smallest())?;
     let ranks = comms.len();
     if options.low_latency {
-        comms.extend(placement.connect(&Comm::builder().low_latency(true))?.0);
+        let builder = Comm::builder().low_latency(true);
+        comms.extend(job.connect(&builder, &placement.new_streams()?)?);
     }
+    let all_comms = || comms.iter().chain(&job.process_comm);
     if let Some(timeout) = options.timeout {
         // Only now, since starting takes longer than any operation.
-        (comms.iter().chain(&process_comm)).for_each(|comm| comm.set_timeout(timeout));
+        all_comms().for_each(|comm| comm.set_timeout(timeout));
     }
-    let barrier = ThreadBarrier::new(placement.threads, process_comm);
+    let barrier = ThreadBarrier::new(placement.threads, job.process_comm.as_ref());
     let mut low_latency = comms[ranks..].chunks(placement.gpus_per_thread);
     let threads = comms[..ranks].chunks(placement.gpus_per_thread).enumerate();
     let threads = threads.map(|(thread, own)| (thread, own, low_latency.next(), outputs.take()));
@@ -50,7 +55,11 @@ pub fn run_all(
             wrong: 0,
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let machine = Machine::gather(&barrier, thread, own)?;
+            // Connections between pairs take gigabytes, which must be gone before the rest is divided.
+            worker
+                .bench
+                .connect(&plan::between_pairs(options, &job.groups))?;
+            let machine = Machine::gather(&barrier, thread, own, &job.groups)?;
             let plan = Plan::new(options, &machine)?;
             worker.sweep(
                 Setting {
@@ -65,16 +74,19 @@ pub fn run_all(
         }));
         match outcome.unwrap_or_else(|_| Err("the sweep panicked".into())) {
             Ok(()) => Ok(worker.wrong),
-            Err(error) => abort_and_exit(&*error, &comms),
+            Err(error) => abort_and_exit(&*error, all_comms()),
         }
     })?;
-    drop(barrier);
+    drop(job);
     on_a_thread_each(comms, |comm| Ok(comm.close()?))?;
     Ok(wrong[0])
 }
 
 /// Ends the process from a thread whose peers are waiting for it.
-fn abort_and_exit(error: &(dyn std::error::Error + 'static), comms: &[Comm]) -> ! {
+fn abort_and_exit<'a>(
+    error: &(dyn std::error::Error + 'static),
+    comms: impl Iterator<Item = &'a Comm>,
+) -> ! {
     // Never released: the errors that follow from this one are noise.
     static FIRST: Mutex<()> = Mutex::new(());
     let _first = FIRST.lock();
@@ -90,7 +102,7 @@ fn abort_and_exit(error: &(dyn std::error::Error + 'static), comms: &[Comm]) -> 
 
 struct Worker<'a> {
     bench: Bench<'a>,
-    barrier: &'a ThreadBarrier,
+    barrier: &'a ThreadBarrier<'a>,
     thread: usize,
     wrong: u64,
 }
@@ -133,7 +145,7 @@ impl<'a> Worker<'a> {
                 }
                 report.open_table(*collective, memory)?;
                 for &variant in variants {
-                    let ranks = setting.machine.ranks();
+                    let ranks = self.bench.ranks();
                     self.warm_up(setting.plan, |size| Case::new(variant, ranks, size))?;
                     let cycles = setting.options.cycles;
                     for _ in (0..).take_while(|&done| cycles == 0 || done < cycles) {
@@ -156,7 +168,8 @@ impl<'a> Worker<'a> {
         let Plan {
             sizes, time_limit, ..
         } = *setting.plan;
-        let case = |size| Case::new(variant, setting.machine.ranks(), size);
+        let ranks = self.bench.ranks();
+        let case = |size| Case::new(variant, ranks, size);
         let start = Instant::now();
         let mut sizes = sizes.iter().peekable();
         while let Some(size) = sizes.next() {

@@ -17,6 +17,10 @@ pub fn register(suite: &mut Suite) {
         ("counts_follow_nccl_tests", counts_follow_nccl_tests),
         ("each_flag_adds_its_calls", each_flag_adds_its_calls),
         ("sizes_fit_the_memory", sizes_fit_the_memory),
+        (
+            "connections_come_out_of_the_memory",
+            connections_come_out_of_the_memory,
+        ),
         ("no_gpu_gives_no_figure", no_gpu_gives_no_figure),
     ] {
         suite.test(name, test).emulator_only(crate::FEW_ON_A_GPU);
@@ -171,6 +175,21 @@ fn sizes_fit_the_memory() -> Result {
         .expect_stdout("Ending early: the free GPU memory")
         .has_right_rows(1);
     Sweep::new("-b 2G")?.refuses("Lower -b or -m")
+}
+
+/// The connections take more than the half of a small GPU that is kept free.
+fn connections_come_out_of_the_memory() -> Result {
+    for (flags, rows) in [
+        ("alltoall", 1),
+        ("sendrecv", 1),
+        ("scatter", 1),
+        ("gather -r all", 2),
+    ] {
+        let sweep = Sweep::new(&format!("{flags} -b 1k -e 1T -f 1048576 -w 0 -n 1"))?;
+        let printed = sweep.env("NCCL_EMULATOR_CONNECTIONS_MIB", 896).succeeds()?;
+        printed.expect_stdout("Ending early").has_right_rows(rows);
+    }
+    Ok(())
 }
 
 fn no_gpu_gives_no_figure() -> Result {

@@ -5,6 +5,7 @@ mod nccl_tests;
 mod outputs;
 mod placement;
 mod results;
+mod split;
 mod sweep;
 
 const FEW_ON_A_GPU: &str = "a sweep takes seconds to start on a GPU, so only broad tests run there";
@@ -16,5 +17,6 @@ fn main() -> std::process::ExitCode {
     outputs::register(&mut suite);
     placement::register(&mut suite);
     results::register(&mut suite);
+    split::register(&mut suite);
     suite.run()
 }

@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
         ("a_timeout_ends_a_stuck_run", timeout),
         ("one_rank_explains_its_zero", one_rank),
         ("a_link_names_the_collective", link),
+        ("variables_apply_or_are_refused", variables),
     ] {
         suite.test(name, test).emulator_only(crate::FEW_ON_A_GPU);
     }
@@ -119,13 +120,45 @@ fn one_rank() -> Result {
 
 fn link() -> Result {
     let folder = tempfile::tempdir()?;
-    let link = folder.path().join("reduce_scatter_perf");
-    std::os::unix::fs::symlink(example_path("sweep")?, &link)?;
-    let mut command = std::process::Command::new(link);
-    command.args("--bench --emulate -b 1k -e 1k".split(' '));
-    let printed = Sweep { command }.succeeds()?;
-    printed
-        .has_right_rows(1)
-        .expect_stdout("starting: reduce_scatter_perf");
+    let called = |name| -> Result<Sweep> {
+        let link = folder.path().join(name);
+        std::os::unix::fs::symlink(example_path("sweep")?, &link)?;
+        let mut command = std::process::Command::new(link);
+        command.args("--bench --emulate -b 1k -e 1k".split(' '));
+        Ok(Sweep { command }.env("NCCL_SOCKET_IFNAME", "lo"))
+    };
+    // On one GPU the sweep starts itself again.
+    for (name, gpus, table) in [
+        ("reduce_scatter_perf", 2, "starting: reduce_scatter_perf"),
+        ("all_reduce_perf_mpi", 2, "starting: all_reduce_perf"),
+        ("gather_perf", 1, "starting: gather_perf"),
+    ] {
+        let printed = called(name)?.gpus(gpus).succeeds()?;
+        printed.has_right_rows(1).expect_stdout(table);
+    }
+    called("alltoallv_perf")?.refuses("alltoallv_perf stands for no collective")
+}
+
+fn variables() -> Result {
+    for (name, value, why) in [
+        ("NCCL_TESTS_DEVICE", "1", "CUDA_VISIBLE_DEVICES"),
+        (
+            "NCCL_TESTS_MIN_BW",
+            "100",
+            "NCCL_TESTS_MIN_BW is not supported",
+        ),
+        ("NCCL_TESTS_SPLIT_MASK", "seven", "a hexadecimal mask"),
+        ("NCCL_TESTS_SPLIT", "8", "NCCL_TESTS_SPLIT is \"8\""),
+        ("NCCL_TESTS_SPLIT", "XOR 1", "such as \"MOD 8\""),
+        ("NCCL_TESTS_SPLIT", "MOD 0", "above 0"),
+        ("NCCL_TESTS_SPLIT", "DIV 2é", "above 0"),
+    ] {
+        Sweep::new("-e 8")?.env(name, value).refuses(why)?;
+    }
+    // Scripts keep their own settings under the same prefix.
+    let sweep = Sweep::new("reduce -e 8")?.env("NCCL_TESTS_VERSION", "2.13");
+    (sweep.env("NCCL_TESTS_SPLIT", "MOD 2").succeeds()?)
+        .expect_stdout("leaves this one's ranks together")
+        .has_right_rows(1);
     Ok(())
 }

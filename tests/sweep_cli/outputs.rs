@@ -31,6 +31,10 @@ pub fn register(suite: &mut Suite) {
             "a_failed_run_leaves_files_alone",
             a_failed_run_leaves_files_alone,
         ),
+        (
+            "only_the_same_format_is_replaced",
+            only_the_same_format_is_replaced,
+        ),
         ("progress_only_on_a_terminal", progress_only_on_a_terminal),
     ] {
         suite.test(name, test).emulator_only(crate::FEW_ON_A_GPU);
@@ -194,6 +198,43 @@ fn a_failed_run_leaves_files_alone() -> Result {
         .ends_with(1)?;
     assert_eq!(fs::read_to_string(old)?, "earlier results");
     assert!(!new.exists());
+    Ok(())
+}
+
+fn only_the_same_format_is_replaced() -> Result {
+    let folder = tempfile::tempdir()?;
+    let [results, plot, other] = ["results", "plot", "other"].map(|name| folder.path().join(name));
+    let writing = |flag, path| Sweep::new("reduce -e 8").map(|sweep| sweep.arg(flag).arg(path));
+    let respelled = folder.path().join("./results");
+    (writing("-J", &results)?.arg("--svg").arg(respelled)).refuses("the same file")?;
+    assert!(!results.exists());
+    for _ in 0..2 {
+        writing("-J", &results)?
+            .arg("--svg")
+            .arg(&plot)
+            .succeeds()?;
+    }
+    for (flag, text, why) in [
+        (
+            "--svg",
+            &*fs::read_to_string(&results)?,
+            "a sweep's results",
+        ),
+        ("--svg", SAMPLE, "a sweep's results"),
+        ("-J", &fs::read_to_string(&plot)?, "a plot"),
+        ("-J", r#"{"format":"nccl-profile"}"#, "a profile"),
+        (
+            "-J",
+            "{\n  \"format\": \"nccl-call-history\"",
+            "a call history",
+        ),
+    ] {
+        fs::write(&other, text)?;
+        writing(flag, &other)?.refuses(&format!(
+            "is {why}. Put the name of a new file after {flag}"
+        ))?;
+        assert_eq!(fs::read_to_string(&other)?, text);
+    }
     Ok(())
 }
 

@@ -12,7 +12,10 @@ const VERSION: u32 = 1;
 
 pub fn document(setting: Setting<'_>, rows: &[Row], notes: &[String]) -> Value {
     let machine = setting.machine;
-    let device = |(rank, device): (usize, &Device)| json!({ "rank": rank, "device": device.ordinal, "name": device.name });
+    let device = |(rank, device): (usize, &Device)| {
+        let group = machine.groups.of(rank);
+        json!({ "rank": rank, "group": group, "device": device.ordinal, "name": device.name })
+    };
     let checked = setting.options.checks > 0;
     json!({
         "format": "nccl-rs-sweep",
@@ -21,6 +24,7 @@ pub fn document(setting: Setting<'_>, rows: &[Row], notes: &[String]) -> Value {
         "nccl_version": machine.nccl.to_string(),
         "emulated": machine.emulated,
         "ranks": machine.ranks(),
+        "groups": machine.groups.count(),
         "gpus": machine.gpus(),
         "devices": machine.devices.iter().enumerate().map(device).collect::<Value>(),
         "config": config(setting),

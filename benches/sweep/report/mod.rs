@@ -1,16 +1,19 @@
 //! The results, and the forms in which they come out.
 
 mod json;
+mod overwrite;
 mod plot;
 mod text;
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nccl::{AllReducePath, AllReducePaths};
 
+use self::overwrite::Format;
 use crate::buffers::Memory;
 use crate::case::Case;
 use crate::collective::Collective;
@@ -25,7 +28,7 @@ use crate::{Result, refuse};
 pub struct Setting<'a> {
     pub options: &'a Options,
     pub placement: &'a Placement,
-    pub machine: &'a Machine,
+    pub machine: &'a Machine<'a>,
     pub plan: &'a Plan,
 }
 
@@ -114,20 +117,27 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    /// Refuses now what could not be written later, and leaves the files as they are.
+    /// Refuses now what could not or must not be written later, and leaves the files as they are.
     pub fn new(options: &Options) -> Result<Self> {
         let (json, svg) = (options.json.clone(), options.svg.clone());
-        if json.is_some() && json == svg {
-            return refuse("-J and --svg name the same file. Give each its own");
-        }
-        for path in json.iter().chain(&svg) {
+        let (mut files, mut made) = (Vec::new(), Vec::new());
+        let outputs = [("-J", &json, Format::Sweep), ("--svg", &svg, Format::Plot)];
+        let checked = outputs.into_iter().try_for_each(|(flag, path, format)| {
+            let Some(path) = path else { return Ok(()) };
             let is_new = path.symlink_metadata().is_err();
-            match File::options().append(true).create(true).open(path) {
-                Ok(_) if is_new => fs::remove_file(path)?,
-                Ok(_) => {}
-                Err(error) => return refuse(unwritable(path, &error)),
+            let file = File::options().append(true).create(true).open(path);
+            let file = (file.and_then(|file| file.metadata()))
+                .map_err(|error| unwritable(path, &error))?;
+            made.extend(is_new.then_some(path));
+            // Only the files themselves show that two paths are one.
+            if files.contains(&(file.dev(), file.ino())) {
+                return Err("-J and --svg name the same file. Give each its own".into());
             }
-        }
+            files.push((file.dev(), file.ino()));
+            overwrite::check(flag, path, format)
+        });
+        made.into_iter().try_for_each(fs::remove_file)?;
+        checked.or_else(refuse)?;
         Ok(Self { json, svg })
     }
 }
@@ -183,6 +193,9 @@ impl<'a> Report<'a> {
             is_low_latency: false,
         };
         report.print(|| text::starting(plan.tables[0].0) + &text::preamble(setting))?;
+        if placement.group.is_some() && placement.launch.size() == 1 {
+            report.note("A split divides processes, so it leaves this one's ranks together")?;
+        }
         for note in placement.note.iter().chain(&plan.notes) {
             report.note(note)?;
         }

@@ -62,8 +62,13 @@ pub fn preamble(
     );
     for (rank, device) in machine.devices.iter().enumerate() {
         text += &format!(
-            "#  Rank {rank:2} Group  0 Pid {:6} on {:>10} device {:2} [{}] {}\n",
-            device.pid, device.host, device.ordinal, device.pci_address, device.name
+            "#  Rank {rank:2} Group {:2} Pid {:6} on {:>10} device {:2} [{}] {}\n",
+            machine.groups.of(rank),
+            device.pid,
+            device.host,
+            device.ordinal,
+            device.pci_address,
+            device.name
         );
     }
     text

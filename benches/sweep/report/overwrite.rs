@@ -1,0 +1,1 @@
+../../../nccl/src/bin/nccl-doctor/overwrite.rs
