@@ -29,4 +29,5 @@ pages! {
     sweep "sweep.md"
     timeline "timeline.md"
     training "training.md"
+    variables "variables.md"
 }

@@ -4,6 +4,7 @@
 mod axes;
 mod departures;
 mod differing;
+mod idling;
 mod isolated;
 mod joining;
 mod right;
@@ -21,6 +22,7 @@ fn main() -> std::process::ExitCode {
         right::register,
         axes::register,
         departures::register,
+        idling::register,
         joining::register,
         sockets::register,
         isolated::register,

@@ -150,10 +150,13 @@ fn refusals(fixture: &Fixture) -> Result {
         graph.record(|recorder, _| recorder.address(&foreign).map(drop)),
         "graph owns",
     );
-    assert!(matches!(
-        graph.record(|recorder, _| recorder.barrier()),
-        Err(Error::Capturing { .. })
-    ));
+    let error = graph.record(|recorder, _| recorder.barrier()).unwrap_err();
+    assert!(matches!(error, Error::Capturing { .. }));
+    let text = error.to_string();
+    assert!(
+        text.contains("involves the host") && !text.contains("Graph::record"),
+        "{text}"
+    );
     let mut escaped = None;
     let panicked = catch_unwind(AssertUnwindSafe(|| {
         graph.record(|recorder, mut x| {

@@ -22,7 +22,8 @@ pub fn register(suite: &mut Suite) {
     for (name, body) in cases {
         (suite.case(format!("replay::{name}"), with_fixture(body))).on("p2,t2");
     }
-    let of_two_communicators: [(_, Body); 4] = [
+    let of_two_communicators: [(_, Body); 5] = [
+        ("the_other_outlives_an_abort_after_a_wait", own_fails_later),
         ("two_communicators_share_a_graph", |fixture| {
             two(fixture, builder())
         }),
@@ -132,6 +133,17 @@ fn other_fails_later(fixture: &Fixture) -> Result {
         drop((graph, other));
         Ok(())
     })
+}
+
+/// Only the communicator that is aborted has been waited on.
+fn own_fails_later(fixture: &Fixture) -> Result {
+    let (comm, other) = (fixture.join(builder())?, &*fixture.comm);
+    let mut graph = graph_on_both(fixture, &comm, other)?;
+    fixture.together(&comm, || graph.replay())?;
+    fixture.between_barriers(|| Ok(graph.into_buffers()))?;
+    comm.abort_handle().abort();
+    fixture.barrier();
+    fixture.assert_usable(other)
 }
 
 fn other_fails(fixture: &Fixture) -> Result {

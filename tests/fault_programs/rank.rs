@@ -204,9 +204,11 @@ impl Run<'_> {
             FaultKind::Differ(..) => return Ok(true),
             FaultKind::FailedConnection(axis) => {
                 // NCCL never connects for a launch that it has made before, as all of the program's are.
+                // A first message to a peer would wait for that peer before it reaches NCCL.
                 let comm = comms.on(axis);
+                let (own, mut copy) = (comm.rank(), comm.stream().alloc_zeros::<u32>(1)?);
                 nccl_emulator::fail_connection(comm.as_raw(), Duration::from_millis(5));
-                comm.send(&self.buffers[0].slice(..1), (comm.rank() + 1) % comm.size())?;
+                comm.send_recv(&self.buffers[0].slice(..1), &mut copy, own, own)?;
             }
             FaultKind::Leave => return Ok(false),
             FaultKind::Abort(axis) => comms.on(axis).abort_handle().abort(),

@@ -145,9 +145,15 @@ pub fn both_send_first_when_connected(member: &mut Member) -> Result {
     Ok(())
 }
 
-/// The launch itself waits for a connection, and only a nonblocking one can give up.
-pub fn both_send_first_when_nonblocking(member: &mut Member) -> Result {
-    let comm = member.join_unconnected(Comm::builder().blocking(false))?;
+/// The launch itself waits for a connection.
+pub fn both_send_first_when_unconnected(member: &mut Member) -> Result {
+    [true, false]
+        .into_iter()
+        .try_for_each(|blocking| both_send_first(member, blocking))
+}
+
+fn both_send_first(member: &mut Member, blocking: bool) -> Result {
+    let comm = member.join_unconnected(Comm::builder().blocking(blocking))?;
     member.shorten_deadline(&comm);
     let send = |member: &mut Member| comm.send(&member.input, member.rank() ^ 1);
     let error = (member.rank() < 2).then(|| member.fails(send));

@@ -11,7 +11,6 @@ use nccl_harness::{Mode, Result};
 
 use crate::logs;
 use crate::member::{LONG_DEADLINE, Member, pause};
-use crate::series::note;
 
 /// Longer than the deadline and the watchdog's grace together.
 const LONG_MS: u64 = 3000;
@@ -199,15 +198,14 @@ pub fn a_profiled_rank_hears_of_an_abort(member: &mut Member) -> Result {
     Ok(())
 }
 
-/// Rank 1's first receive is blocked as it connects, so no error can tell it of the abort.
+/// Rank 1's first receive waits for its connection, for longer than the watchdog leaves a blocked launch.
 pub fn an_idle_launch_ends_after_an_abort(member: &mut Member) -> Result {
     let comm = member.join()?;
     if member.rank() == 1 {
-        member.world.note(note::STUCK);
-        // NCCL may notice by itself.
-        member.fails(|member| comm.without_deadline().recv(&mut member.output, 0));
+        let error = member.fails(|member| comm.without_deadline().recv(&mut member.output, 0));
+        assert_says(error, &["rank 0 aborted"]);
     } else if member.rank() == 0 {
-        pause(300);
+        pause(1500);
         comm.abort_handle().abort();
     }
     member.barrier();

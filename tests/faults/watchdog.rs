@@ -123,8 +123,8 @@ pub fn a_plain_wait_ends_the_process(member: &mut Member) -> Result {
     Ok(())
 }
 
-/// Ranks 0 and 1 both send first, so each waits for a connection. An abort from another thread
-/// cannot free rank 0, but must return.
+/// The last rank is absent from the first collective, for which NCCL connects. An abort from another
+/// thread cannot free rank 0, but must return.
 pub fn a_blocked_launch_ends_the_process(member: &mut Member) -> Result {
     let comm = member.join_unconnected(Comm::builder())?;
     member.shorten_deadline(&comm);
@@ -141,8 +141,13 @@ pub fn a_blocked_launch_ends_the_process(member: &mut Member) -> Result {
     if member.rank() < 2 {
         let start = Instant::now();
         // The peer's exit may release the launch, and then at least that one has exited.
-        let error = comm.send(&member.input, member.rank() ^ 1);
-        let error = member.error_since(start, error);
+        let launched = member.launch(&comm);
+        if launched.is_ok() {
+            // An NCCL before 2.22 connects in init, so there only the kernel is stuck.
+            assert!(nccl::version()? < nccl::Version::new(2, 22, 3));
+            member.stream.synchronize()?;
+        }
+        let error = member.error_since(start, launched);
         assert!(matches!(cause(&error), Error::Nccl { .. }), "{error}");
     }
     member.barrier();

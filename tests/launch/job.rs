@@ -32,14 +32,14 @@ pub struct Job {
 
 impl Job {
     pub fn start(command: &mut Command) -> Result<Self> {
+        Self::start_with_input(command, Stdio::null())
+    }
+
+    pub fn start_with_input(command: &mut Command, input: Stdio) -> Result<Self> {
         let log = tempfile::Builder::new().append(true).tempfile()?;
         let (out, err) = (log.as_file().try_clone()?, log.as_file().try_clone()?);
         Ok(Self {
-            child: command
-                .stdin(Stdio::null())
-                .stdout(out)
-                .stderr(err)
-                .spawn()?,
+            child: command.stdin(input).stdout(out).stderr(err).spawn()?,
             log,
         })
     }
@@ -59,6 +59,19 @@ impl Job {
             "expected {expected:?}, {status}\n{output}"
         );
         Ok(())
+    }
+
+    /// Waits until the job has printed `text` so many times.
+    pub fn await_output(&self, text: &str, count: usize) -> Result {
+        let start = Instant::now();
+        loop {
+            let output = std::fs::read_to_string(self.log.path())?;
+            if output.matches(text).count() >= count {
+                return Ok(());
+            }
+            assert!(start.elapsed() < LIMIT, "expected {text:?}\n{output}");
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 
     pub fn id(&self) -> u32 {

@@ -7,6 +7,7 @@ mod channels;
 mod differences;
 mod endpoint;
 mod environments;
+mod first_error;
 mod job;
 mod launchers;
 #[path = "../faults/logs.rs"]
@@ -18,6 +19,7 @@ mod other_release;
 mod plain;
 mod rank_program;
 mod regroup;
+mod signals;
 mod spawning;
 mod torch_store;
 
@@ -40,5 +42,7 @@ fn main() -> ExitCode {
     mock_launcher::register(&mut suite);
     regroup::register(&mut suite);
     spawning::register(&mut suite);
+    signals::register(&mut suite);
+    first_error::register(&mut suite);
     suite.run()
 }

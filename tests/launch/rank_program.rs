@@ -62,6 +62,12 @@ fn run_program(program: &str) -> Result {
     if let Some(name) = program.strip_prefix("spawn_") {
         return crate::spawning::run(name);
     }
+    if let Some(name) = program.strip_prefix("signals_") {
+        return crate::signals::run(name);
+    }
+    if let Some(name) = program.strip_prefix("first_error_") {
+        return crate::first_error::run(name);
+    }
     match program {
         "sum" => {
             let comm = Comm::from_env()?;

@@ -1,5 +1,6 @@
 //! Programs that start their own ranks.
 
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -22,6 +23,13 @@ pub fn register(suite: &mut Suite) {
     suite.test("spawn::threads_share_a_gpu", threads);
     (suite.test("spawn::a_process_for_each_gpu", each_gpu)).emulator_only(why::OTHER_MACHINE);
     (suite.test("spawn::the_list_chooses_the_gpus", listed_gpus)).emulator_only(why::OTHER_MACHINE);
+    suite.test(
+        "spawn::ranks_start_as_the_program_did",
+        ranks_start_as_the_program_did,
+    );
+    suite.test("spawn::a_program_that_sets_its_rank_is_refused", || {
+        Job::start(&mut program("spawn_as_rank_0", "")?)?.failure("has changed the variables")
+    });
     for (how, status) in [
         ("errs", 1),
         ("panics", 101),
@@ -31,7 +39,7 @@ pub fn register(suite: &mut Suite) {
         let test = move || a_rank_fails(how, status);
         suite.test(format!("spawn::a_rank_{how}"), test);
     }
-    for signal in [libc::SIGKILL, libc::SIGTERM] {
+    for signal in [libc::SIGKILL, libc::SIGTERM, libc::SIGUSR1] {
         let test = move || the_parent_is_ended(signal);
         suite.test(format!("spawn::the_parent_gets_signal_{signal}"), test);
     }
@@ -52,6 +60,17 @@ pub fn run(name: &str) -> Result {
     match name {
         "each" => nccl::spawn_processes(report),
         "listed" => builder.spawn_processes_on(&[3, 1], report),
+        "only_gpu_2" => builder.spawn_processes_on(&[2], report),
+        "after_changes" => change_and_spawn(),
+        "as_rank_0" => {
+            for (name, value) in [("RANK", "0"), ("WORLD_SIZE", "1")] {
+                for prefix in ["", "LOCAL_"] {
+                    // SAFETY: no other thread reads the environment yet.
+                    unsafe { std::env::set_var(format!("{prefix}{name}"), value) };
+                }
+            }
+            builder.spawn_processes_on(&[0; 2], report)
+        }
         "shared" => builder.spawn_processes_on(&[0; 3], report),
         "threads" => {
             let rank = |comm| report(comm).map_err(|error| error.to_string().into());
@@ -83,7 +102,7 @@ fn fail(comm: &Comm, how: &str) -> Result {
     }
 }
 
-fn send(process: u32, signal: i32) {
+pub fn send(process: u32, signal: i32) {
     // SAFETY: sending a signal touches no memory.
     assert_eq!(unsafe { libc::kill(process as i32, signal) }, 0);
 }
@@ -112,7 +131,71 @@ fn each_gpu() -> Result {
 
 fn listed_gpus() -> Result {
     assert_gpus("spawn_listed", "", &[3, 1])?;
-    assert_gpus("spawn_listed", "RANK=0 WORLD_SIZE=1", &[0])
+    let srun = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_LOCALID=0 SLURM_NODEID=0 SLURM_JOB_ID=1 SLURM_STEP_ID=0";
+    for one_task in ["RANK=0 WORLD_SIZE=1 NCCL_RS_RENDEZVOUS=pmix", srun] {
+        assert_gpus("spawn_listed", one_task, &[3, 1])?;
+        assert_gpus("spawn_only_gpu_2", one_task, &[2])?;
+        let output = Job::start(&mut program("spawn_each", one_task)?)?.success()?;
+        let parts = ["rank 0 of 1 is done", "GPUs [1, 2, 3] are idle"];
+        assert!(parts.iter().all(|part| output.contains(part)), "{output}");
+    }
+    Ok(())
+}
+
+/// The program begins in one folder, and changes all that it can before it spawns.
+fn ranks_start_as_the_program_did() -> Result {
+    let folder = tempfile::tempdir()?;
+    std::fs::create_dir_all(folder.path().join("runs/a"))?;
+    std::fs::write(folder.path().join("settings.toml"), "steps = 3")?;
+    let mut command = program("spawn_after_changes", "LIST=a")?;
+    command.arg0("train").current_dir(folder.path());
+    let input = std::fs::File::open(folder.path().join("settings.toml"))?;
+    let output = Job::start_with_input(&mut command, input.into())?.success()?;
+    let lines = Vec::from_iter(output.lines().filter(|line| line.starts_with("start: ")));
+    assert!(
+        lines.len() == 3 && lines.iter().all(|line| *line == lines[0]),
+        "{output}"
+    );
+    assert!(
+        lines[0].starts_with("start: train, steps = 3, LIST=a,"),
+        "{output}"
+    );
+    assert_eq!(output.matches("input: steps = 3").count(), 2, "{output}");
+    assert!((0..2).all(|rank| folder.path().join(format!("runs/a/rank{rank}")).exists()));
+    Ok(())
+}
+
+fn change_and_spawn() -> Result {
+    let (name, list) = (std::env::args().next().unwrap(), std::env::var("LIST")?);
+    let settings = std::fs::read_to_string("settings.toml")?;
+    let mut core = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: the calls get valid pointers, and no other thread reads the environment yet.
+    let (umask, hangup) = unsafe {
+        std::env::set_var("LIST", format!("{list}:b"));
+        libc::getrlimit(libc::RLIMIT_CORE, &mut core);
+        let other = libc::rlimit {
+            rlim_cur: u64::from(core.rlim_cur == 0),
+            ..core
+        };
+        libc::setrlimit(libc::RLIMIT_CORE, &other);
+        (libc::umask(0o71), libc::signal(libc::SIGHUP, libc::SIG_IGN))
+    };
+    // Some sandboxes do not show it.
+    let umask = std::fs::read_to_string("/proc/self/status")?
+        .contains("Umask:")
+        .then_some(umask);
+    println!(
+        "start: {name}, {settings}, LIST={list}, {umask:?}, {hangup}, {}",
+        core.rlim_cur
+    );
+    println!("input: {}", std::io::read_to_string(std::io::stdin())?);
+    std::env::set_current_dir("runs/a")?;
+    Comm::builder().spawn_processes_on(&[0; 2], |comm| {
+        Ok(std::fs::write(format!("rank{}", comm.rank()), "")?)
+    })
 }
 
 fn start(how: &str) -> Result<(Job, tempfile::TempDir)> {

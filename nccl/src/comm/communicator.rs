@@ -183,6 +183,7 @@ impl Comm {
     ///
     /// While such a call is the oldest unfinished one, no wait times out and the watchdog does not
     /// act. Waits still notice an abort, and a rank that has left or died.
+    /// If another thread makes a call behind it, that call's deadline applies to both.
     /// Dropping the communicator gives the call five more seconds, and then aborts it.
     ///
     /// ```no_run
@@ -242,7 +243,7 @@ impl Comm {
     }
 
     /// If the rank was spawned, and has not returned yet.
-    pub(super) fn scope(&self) -> Option<Arc<Scope>> {
+    pub(crate) fn scope(&self) -> Option<Arc<Scope>> {
         self.settings().membership.scope.upgrade()
     }
 

@@ -16,7 +16,7 @@ impl Comm {
     /// large sizes, so that later calls return at once.
     ///
     /// With up to 16 ranks it also connects every pair, for messages, gathers, scatters and
-    /// all-to-alls. Each rank needs a thread of its own: for one thread, see [`connect`].
+    /// all-to-alls. That takes much GPU memory: 3.3 GB on each of 8 H100s, by one report. Each rank needs a thread of its own: for one thread, see [`connect`].
     ///
     /// # Errors
     /// Those of [`synchronize`](Self::synchronize), or if the GPU has no room for up to 32 MiB.
@@ -39,14 +39,15 @@ impl Comm {
     #[track_caller]
     pub fn connect_with(&self, peers: &[usize]) -> Result<()> {
         let peers = self.checked_peers(peers.to_vec())?;
-        host::connect::connect(&self.target, peers, Location::caller())
+        host::connect::connect(&self.target, Some(peers), Location::caller())
     }
 
-    /// A spawned thread must never block where the abort after another's error cannot reach it.
+    /// A spawned thread must never block where the abort after another's error cannot reach it. First
+    /// messages wait for their peers outside NCCL, so no pair is connected.
     #[track_caller]
     pub(crate) fn connected_if_spawned(self) -> Result<Self> {
         if self.scope().is_some_and(|scope| scope.has_threads) {
-            self.connect()?;
+            host::connect::connect(&self.target, None, Location::caller())?;
         }
         Ok(self)
     }
@@ -87,7 +88,7 @@ pub fn connect_with<P: IntoIterator<Item = usize>>(
     for comm in comms {
         let peers = comm.checked_peers(Vec::from_iter(peers(comm)))?;
         let comm = comm.clone();
-        jobs.push(move || host::connect::connect(&comm.target, peers, location));
+        jobs.push(move || host::connect::connect(&comm.target, Some(peers), location));
     }
     // Each job keeps its own deadline.
     helper::run_all(|| false, jobs).map(drop)

@@ -49,7 +49,7 @@ impl Comm {
         const INTO_RAW: &str = "into_raw";
         let (state, _owner) = self.into_owner(INTO_RAW)?;
         Wait::for_calls(&state, INTO_RAW).block()?;
-        let mut guard = lock_handle(&state, INTO_RAW)?;
+        let mut guard = lock_handle(&state, INTO_RAW, false)?;
         state.require_alive(INTO_RAW)?;
         let handle = state.handle(&guard, INTO_RAW)?.raw();
         state.take_handle(&mut guard, INTO_RAW);

@@ -5,10 +5,12 @@ use std::panic::Location;
 use nccl_sys::ncclCommMemStat_t;
 
 use super::communicator::Comm;
+use crate::control::Call;
+use crate::host::agree::announce_step;
 use crate::operations::signature::{Kind, Signature};
 use crate::state::health::Health;
 use crate::supervise::locking::lock_handle;
-use crate::supervise::management::{await_worker, manage, require_sole_use, tell_idle};
+use crate::supervise::management::{Step, await_worker, manage, require_sole_use, tell_idle};
 use crate::supervise::wait::Wait;
 use crate::types::error::Result;
 
@@ -52,14 +54,18 @@ impl Comm {
         require_sole_use(state, SUSPEND)?;
         let _exchange = self.begin(Signature::of(Kind::Suspend))?;
         Wait::for_calls(state, SUSPEND).block()?;
-        manage(state, SUSPEND, |state, guard| {
-            // Every later launch sees this once it has locked the handle.
-            if !state.health.suspend() {
-                return state.require_ready(SUSPEND);
-            }
-            state.handle(guard, SUSPEND)?.suspend()?;
-            await_worker(state, guard, SUSPEND)
-        })
+        manage(
+            state,
+            Step::of(&self.target, SUSPEND).on_all_ranks(),
+            |state, guard| {
+                // Every later launch sees this once it has locked the handle.
+                if !state.health.suspend() {
+                    return state.require_ready(SUSPEND);
+                }
+                state.handle(guard, SUSPEND)?.suspend()?;
+                await_worker(state, guard, SUSPEND)
+            },
+        )
     }
 
     /// Takes back the memory that [`suspend`](Self::suspend) released. Collective.
@@ -73,22 +79,26 @@ impl Comm {
         const RESUME: &str = Kind::Resume.name();
         let (state, location) = (&self.target.state, Location::caller());
         state.caller(RESUME).require("ncclCommResume")?;
-        manage(state, RESUME, move |state, guard| {
-            if !matches!(state.health.get(), Health::Suspended) {
-                state.require_ready(RESUME)?;
-                return Err(state
-                    .origin(RESUME)
-                    .invalid("the communicator is not suspended"));
-            }
-            state
-                .history
-                .push(&Signature::of(Kind::Resume), location, false);
-            state.handle(guard, RESUME)?.resume()?;
-            await_worker(state, guard, RESUME)?;
-            tell_idle(state, guard, RESUME);
-            state.health.resume();
-            Ok(())
-        })
+        manage(
+            state,
+            Step::of(&self.target, RESUME).on_all_ranks(),
+            move |state, guard| {
+                if !matches!(state.health.get(), Health::Suspended) {
+                    state.require_ready(RESUME)?;
+                    return Err(state
+                        .origin(RESUME)
+                        .invalid("the communicator is not suspended"));
+                }
+                let signature = Signature::of(Kind::Resume);
+                state.history.push(&signature, location, false);
+                announce_step(state, guard, &Call::new(&signature, location, None));
+                state.handle(guard, RESUME)?.resume()?;
+                await_worker(state, guard, RESUME)?;
+                tell_idle(state, guard, RESUME);
+                state.health.resume();
+                Ok(())
+            },
+        )
     }
 
     /// How much GPU memory NCCL holds for this rank (NCCL 2.29.7). It grows as calls connect.
@@ -100,7 +110,7 @@ impl Comm {
         const STATS: &str = "memory_stats";
         let state = &self.target.state;
         state.require_alive(STATS)?;
-        let guard = lock_handle(state, STATS)?;
+        let guard = lock_handle(state, STATS, false)?;
         let handle = state.handle(&guard, STATS)?;
         Ok(MemoryStats {
             total: handle.memory_stat(ncclCommMemStat_t::ncclStatGpuMemTotal)?,

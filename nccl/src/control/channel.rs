@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::ends::Connected;
 use super::gpu::Unfinished;
 use super::node::{NOTICE, Node};
 use super::process::Control;
@@ -20,6 +21,7 @@ pub(crate) struct Channel {
     listening: Mutex<Option<Listening>>,
     /// No error can reach the program any more.
     is_dropped: AtomicBool,
+    pub(super) connected: Connected,
 }
 
 impl Channel {
@@ -33,6 +35,7 @@ impl Channel {
         control.change(|all| all.nodes.all.insert(shared.id, node));
         Self {
             control,
+            connected: Connected::new(shared.size),
             shared,
             listening: Mutex::new(listening),
             is_dropped: false.into(),

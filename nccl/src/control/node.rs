@@ -11,7 +11,7 @@ use super::notes::Notes;
 use super::query::{Asker, Others, Query};
 use super::roster::Tree;
 use super::shared::Shared;
-use super::wire::{FailureKind, Frame, Parcel, Question, Status, Summary};
+use super::wire::{CONNECTIONS, Connecting, FailureKind, Frame, Parcel, Question, Status, Summary};
 
 /// How often the root has all ranks show that they are there. Without it, they wait a little longer.
 const TICK: Duration = Duration::from_millis(200);
@@ -48,6 +48,7 @@ pub(super) struct Node {
     pub inherited: BTreeMap<usize, (Status, Instant)>,
     /// The round that collects the calls of a mismatch.
     pub describing: Option<(u64, Instant)>,
+    pub connecting: Option<Connecting>,
     next_tick: Instant,
     /// All neighbours are to be brought up to date.
     is_due: bool,
@@ -69,6 +70,7 @@ impl Node {
             slowest: None,
             inherited: BTreeMap::new(),
             describing: None,
+            connecting: None,
             next_tick: Instant::now() + TICK,
             is_due: true,
         };
@@ -314,7 +316,8 @@ impl Node {
 
     fn add_own_part(&mut self, query: &mut Query, others: &mut impl Others) {
         let shared = Arc::clone(&self.shared);
-        if !self.notes.is_spoiled {
+        let is_about_connections = query.depth == CONNECTIONS;
+        if !self.notes.is_spoiled && !is_about_connections {
             if query.waits_for_launch(&shared) {
                 return;
             }
@@ -337,7 +340,10 @@ impl Node {
         query.summary.merge(&Summary {
             slowest: Some((lanes.collectives(), shared.rank)),
             is_launching: lanes.first_launch.is_some(),
-            needs_another: has_third && lanes.has_uncompared_receives(),
+            connecting: (self.connecting.iter().filter(|_| is_about_connections))
+                .map(|own| (shared.rank, own.clone()))
+                .collect(),
+            needs_another: has_third && !is_about_connections && lanes.has_uncompared_receives(),
             is_busy: !at_risk.is_empty(),
             asked: [shared.name as u64].into(),
             ..Summary::default()

@@ -84,9 +84,9 @@ impl Channel {
             && first.is_some_and(|first| failures.any(|it| it == (other.shared.id, first.clone())))
     }
 
-    /// Whether this rank is late for a call on another communicator, while some rank of its host has
-    /// yet to leave this one. The two may then be waiting for each other.
-    pub(crate) fn is_awaited_elsewhere(&self) -> bool {
+    /// Whether this rank is late for a call on any communicator, while some rank of its host has yet to
+    /// leave this one. The two may then be waiting for each other.
+    pub(crate) fn is_awaited(&self) -> bool {
         let own = &*self.shared;
         self.control.read(|all| {
             let stays = |node: &Node, rank| {
@@ -96,9 +96,8 @@ impl Channel {
                 .is_some_and(|node| !self.gpus_of_host().iter().any(|it| stays(node, it.0)));
             let is_late = |node: &Node| {
                 let other = &*node.shared;
-                other.id != own.id
-                    && Arc::ptr_eq(&other.order, &own.order)
-                    && stays(node, other.rank)
+                Arc::ptr_eq(&other.order, &own.order)
+                    && (other.id == own.id || stays(node, other.rank))
                     && other.lanes().is_behind()
             };
             !is_left && all.nodes.all.values().any(|node| is_late(node))

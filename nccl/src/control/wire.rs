@@ -1,6 +1,6 @@
 //! All that goes over a channel's sockets. Change `id::VERSION` with any of it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -69,6 +69,8 @@ pub(super) struct Summary {
     /// The communicators that answered, and those that the data may have come through.
     pub asked: BTreeSet<u64>,
     pub needed: BTreeSet<u64>,
+    /// Only in a round about that.
+    pub connecting: BTreeMap<usize, Connecting>,
     /// The most round trips between hosts that followed one another.
     pub trips: u32,
 }
@@ -81,8 +83,25 @@ impl Summary {
         self.needs_another |= other.needs_another;
         self.asked.extend(&other.asked);
         self.needed.extend(&other.needed);
+        self.connecting.extend(other.connecting.clone());
         self.trips = self.trips.max(other.trips);
     }
+}
+
+/// In place of a depth, for a round that asks only who is [`Connecting`]. Nothing holds it up.
+pub(super) const CONNECTIONS: u16 = u16::MAX;
+
+/// One end of a connection for messages: the peer, and whether this end sends.
+pub(crate) type End = (usize, bool);
+
+/// A rank whose launch makes connections for messages.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Connecting {
+    /// It waits for the other ends before it enters NCCL.
+    Waits(Vec<End>),
+    Entered(Vec<End>),
+    /// It has entered, and may be connecting to any rank.
+    Any,
 }
 
 /// One end's messages with another.

@@ -1,5 +1,6 @@
 //! Making a communicator of more ranks.
 
+use std::panic::Location;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
@@ -7,10 +8,12 @@ use cudarc::driver::CudaStream;
 use super::pending::{Derive, Join};
 use super::start::{ChildParams, LocalRank, derive, join, none_made};
 use crate::comm::{Comm, CommBuilder};
-use crate::control::open_registrar;
+use crate::control::{Call, open_registrar};
 use crate::ffi::nccl::Caller;
+use crate::host::agree::announce_step;
 use crate::operations::signature::{Kind, Signature};
-use crate::supervise::management::manage;
+use crate::supervise::locking::lock_handle;
+use crate::supervise::management::{Step, manage};
 use crate::types::error::{Origin, Result};
 use crate::types::ranks::check_size;
 use crate::types::unique_id::UniqueId;
@@ -59,7 +62,7 @@ impl Comm {
 
         let own = (self.rank() == 0)
             .then(|| {
-                manage(&self.target.state, GROW, |state, guard| {
+                manage(&self.target.state, Step::new(GROW), |state, guard| {
                     let id = state.handle(guard, GROW)?.id_for_growth()?;
                     open_registrar(id, state.library.version())
                 })
@@ -71,6 +74,13 @@ impl Comm {
         // `invite` may make calls of its own.
         drop(exchange);
         invite(&id);
+        let (state, signature) = (&self.target.state, Signature::of(Kind::Grow));
+        let call = Call::new(&signature, Location::caller(), None);
+        announce_step(
+            state,
+            &lock_handle(state, GROW, self.target.has_deadline)?,
+            &call,
+        );
 
         let child = ChildParams {
             operation: GROW,

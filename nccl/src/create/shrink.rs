@@ -25,6 +25,7 @@ impl Comm {
     /// shares its resources. A timeout or a failure inside NCCL aborts it.
     #[doc(alias = "ncclCommRevoke")]
     pub fn revoke(&self) -> Result<()> {
+        self.target.require_deadline("revoke")?;
         revoke(&self.target.state)
     }
 
@@ -72,6 +73,7 @@ impl Comm {
     fn check_excluded(&self, excluded: &[usize]) -> Result<Vec<usize>> {
         let caller = self.target.state.caller(SHRINK);
         caller.require("ncclCommShrink")?;
+        self.target.require_deadline(SHRINK)?;
         let excluded = ascending(caller.origin, "excluded", excluded, self.size())?;
         if excluded.contains(&self.rank()) {
             let problem = "`excluded` holds this rank. Only the ranks that stay make the call";

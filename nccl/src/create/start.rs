@@ -14,7 +14,7 @@ use crate::os::clock::Timestamp;
 use crate::os::deadline::Deadline;
 use crate::os::{helper, host};
 use crate::supervise::abort::abort_because;
-use crate::supervise::management::manage;
+use crate::supervise::management::{Step, manage};
 use crate::types::digest::Digest;
 use crate::types::error::{Error, Origin, Result};
 use crate::types::ranks::check_size;
@@ -51,7 +51,11 @@ pub(super) fn derive(
     let id = child
         .identity
         .filter(|_| matches!(child.how, Derive::Grow { .. }));
-    manage(state, child.operation, move |parent, guard| {
+    let mut step = Step::of(&parent.target, child.operation);
+    if !matches!(child.how, Derive::Shrink { .. }) {
+        step = step.on_all_ranks();
+    }
+    manage(state, step, move |parent, guard| {
         pending.derive(child.how, parent, guard)
     })
     .inspect(|_| mark_formed(id.as_slice()))?

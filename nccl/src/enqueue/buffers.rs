@@ -155,7 +155,9 @@ impl<'l, 'g> BufferGuard<'l, 'g> {
         }
         // An allocation has one event for all readers and one for all writers. This record replaces
         // any that was made since the acquire, so it must stand for that too.
-        let _lock = locking::with_deadline(&target.state, operation, || EventLock::try_new(event))?;
+        let _lock = locking::with_deadline(&target.state, operation, false, || {
+            EventLock::try_new(event)
+        })?;
         (stream.wait(event).and_then(|()| event.record(stream))).map_err(failed)
     }
 }

@@ -24,6 +24,7 @@ pub(crate) fn check_target(target: &StreamTarget, operation: &'static str) -> Re
     match &target.recording {
         None if is_capturing && !target.may_capture => Err(Error::Capturing {
             origin: state.origin(operation),
+            involves_host: false,
         }),
         Some(recording) if !is_capturing || target.stream() != recording.get() => {
             Err(state.origin(operation).invalid(

@@ -23,6 +23,13 @@ use crate::types::error::{Error, Result};
 
 const INVALID_ARGUMENT: u32 = ncclResult_t::ncclInvalidArgument.0;
 
+/// How many groups NCCL is given, one after another.
+#[inline(always)]
+pub(super) fn rounds(entries: &[Entry<'_, '_>]) -> usize {
+    let rounds = entries.iter().map(|entry| entry.plan.rounds);
+    rounds.max().unwrap_or(1)
+}
+
 /// A launch whose handles are locked.
 pub(super) struct Issue<'l, 'e> {
     batches: &'l [StreamBatch<'e>],
@@ -101,8 +108,7 @@ impl<'l, 'e> Issue<'l, 'e> {
         let is_grouped = entries.len() > 1 || entries[0].plan.is_compound;
         // Before NCCL 2.24, a send or receive reports success while its worker has yet to launch.
         let has_worker = (self.batches.iter()).any(|batch| batch.state().params.has_worker);
-        let rounds = entries.iter().map(|entry| entry.plan.rounds).max();
-        for round in 0..rounds.unwrap_or(1) {
+        for round in 0..rounds(entries) {
             match self.call_nccl(entries, buffers, is_grouped, round) {
                 Ok(Status::Done) if !has_worker => {}
                 other => Issue::new(self.batches, self.locks).launch_result(other, is_grouped)?,

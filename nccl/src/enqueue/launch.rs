@@ -9,8 +9,9 @@ use super::acquire::acquire;
 use super::announce::{announce, announce_end};
 use super::buffers::BufferGuard;
 use super::check::check;
+use super::connect::NewConnections;
 use super::failure::Failure;
-use super::issue::Issue;
+use super::issue::{Issue, rounds};
 use super::mark::MarkGuard;
 use super::order::{forget_refused, order};
 use crate::feature::entry::{Entry, StreamBatch};
@@ -52,18 +53,20 @@ fn stages<'e>(
 
     // A panic drops these from last to first, which takes the last two stages all the same.
     let mut buffers = BufferGuard::new(batches, entries[0].is_on_helper);
-    let marks = MarkGuard::new(batches, joined);
+    let marks = MarkGuard::new(batches, joined, rounds(entries));
     let (mut temporaries, mut spans) = (Temporaries::default(), SmallVec::new());
 
     // SAFETY: the entries are borrowed until the release, which follows the copies back.
     let mut issued =
         unsafe { acquire(entries, &mut buffers, &mut temporaries, &mut spans, joined) };
+    let connections = NewConnections::begin(entries, batches[0].is_capturing);
     if issued.is_ok() {
-        issued = announce(entries, batches);
+        issued = announce(entries, batches).and_then(|()| connections.await_peers(&batches[0]));
     }
     if issued.is_ok() {
         issued = Issue::new(batches, &mut locks).run(entries, &spans, &mut temporaries, joined);
     }
+    connections.end(issued.is_ok());
     announce_end(batches, &issued);
     drop(temporaries);
 

@@ -4,6 +4,7 @@ mod acquire;
 pub(crate) mod announce;
 mod buffers;
 pub(crate) mod check;
+mod connect;
 mod failure;
 mod issue;
 pub(crate) mod launch;

@@ -7,23 +7,34 @@ use smallvec::SmallVec;
 use crate::feature::entry::{Entry, StreamBatch};
 use crate::state::comm_state::HandleGuard;
 use crate::supervise::locking::lock_handle;
+use crate::supervise::room::await_room;
 use crate::types::error::Result;
 
-/// Locks the handles, and notes the calls in the histories.
+/// Waits for room in the streams, locks the handles, and notes the calls in the histories.
 #[inline(always)]
 pub(super) fn order<'e>(
     entries: &[Entry<'e, '_>],
     batches: &[StreamBatch<'e>],
     locks: &mut SmallVec<[HandleGuard<'e>; 1]>,
 ) -> Result<()> {
+    for batch in batches.iter().filter(|batch| !batch.is_capturing) {
+        await_room(batch.target, batch.name)?;
+    }
     for batch in batches {
         if !locks.last().is_some_and(|lock| lock.guards(batch.state())) {
             match batch.state().try_lock_handle() {
                 Some(lock) => locks.push(lock),
-                None => locks.push(lock_handle(batch.state(), batch.name)?),
+                None => locks.push(lock_handle(
+                    batch.state(),
+                    batch.name,
+                    batch.target.has_deadline,
+                )?),
             }
         }
         batch.state().require_ready(batch.name)?;
+        if batch.target.has_deadline && !batch.is_capturing {
+            batch.state().progress.end_others_idling();
+        }
     }
     for entry in entries {
         let state = &entry.target.state;

@@ -133,6 +133,13 @@ pub struct Span {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct StreamId(usize, Option<ThreadId>);
 
+impl StreamId {
+    #[inline(always)]
+    pub(crate) fn address(self) -> usize {
+        self.0
+    }
+}
+
 /// A stream handle that is valid for `'a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StreamRef<'a>(sys::CUstream, PhantomData<&'a ()>);

@@ -1,5 +1,6 @@
 //! Loading kernels, and launching them.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 use std::sync::{Arc, Mutex};
@@ -32,6 +33,7 @@ impl Kernel {
         stream: StreamRef<'_>,
     ) -> DriverResult<()> {
         let (grid, block) = ([columns as u32, rows as u32, 1], [threads as u32, 1, 1]);
+        LAUNCHED.set(LAUNCHED.get().wrapping_add(1));
         let function = self.function as sys::CUfunction;
         // SAFETY: the function is still loaded, and the caller vouches for the rest.
         unsafe {
@@ -44,6 +46,14 @@ impl Kernel {
             }
         }
     }
+}
+
+thread_local!(static LAUNCHED: Cell<usize> = const { Cell::new(0) });
+
+/// How many of this crate's kernels this thread has launched. The number wraps.
+#[inline(always)]
+pub(crate) fn launched_kernels() -> usize {
+    LAUNCHED.get()
 }
 
 /// A kernel's parameter.

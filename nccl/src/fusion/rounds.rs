@@ -68,7 +68,7 @@ pub(super) fn run(
     let failed = |error| state.origin(name).cuda(error);
     // The lock also keeps the rounds of another thread's call from coming between these.
     let Fusion(slot) = Features::get(state);
-    let mut slot = with_deadline(state, name, || try_lock(slot))?;
+    let mut slot = with_deadline(state, name, comm.target.has_deadline, || try_lock(slot))?;
     let scratch = match &mut *slot {
         Some(scratch) => scratch,
         empty => empty.insert(Scratch {

@@ -90,7 +90,7 @@ impl Graphs {
             (false, false) => Ok(()),
             (_, true) => earlier.progress.follow_launches(batch.target.stream()),
             // The order of streams is not enough: an eager call starts work on the host at once.
-            (true, false) => with_deadline(batch.state(), batch.name, || {
+            (true, false) => with_deadline(batch.state(), batch.name, false, || {
                 let has_fired = earlier.progress.has_fired(last.marker);
                 (has_fired != Ok(false)).then_some(has_fired.map(drop))
             })?,

@@ -80,8 +80,10 @@ impl Recorder {
             let member = on_other(&own.target);
             members.push(member);
         }
+        let mut comm = on_other(&self.comm.target);
+        comm.target.has_deadline &= other.target.has_deadline;
         Self {
-            comm: on_other(&self.comm.target),
+            comm,
             recording: Arc::clone(&self.recording),
             members: Arc::clone(&self.members),
         }

@@ -19,6 +19,8 @@ static OPEN: Mutex<Vec<Arc<Recording>>> = Mutex::new(Vec::new());
 pub(super) struct Recording {
     /// Only this crate can capture it, and does so once.
     pub stream: Arc<PrivateStream>,
+    /// Of its replays.
+    has_deadline: bool,
     /// Disjoint and in order.
     owned: Vec<Range<u64>>,
     /// With the addresses of their communicators.
@@ -29,6 +31,7 @@ pub(super) struct Recording {
 pub(super) fn with_recording<T>(
     stream: PrivateStream,
     mut owned: Vec<Range<u64>>,
+    has_deadline: bool,
     record: impl FnOnce(&Arc<Recording>) -> T,
 ) -> T {
     struct Open(Arc<Recording>);
@@ -42,6 +45,7 @@ pub(super) fn with_recording<T>(
     let (stream, calls) = (Arc::new(stream), Mutex::default());
     let open = Open(Arc::new(Recording {
         stream,
+        has_deadline,
         owned,
         calls,
     }));
@@ -64,6 +68,12 @@ pub(super) fn check_buffers(entries: &[Entry<'_, '_>]) -> Result<()> {
         let is_recorded =
             |span: Range<u64>| !span.is_empty() && lock(&OPEN).iter().any(|open| open.owns(&span));
         if let Some(recording) = recording_of(entry) {
+            if recording.has_deadline && !entry.target.has_deadline {
+                return Err(entry.origin().invalid(
+                    "one recorded call cannot go without a deadline, since a replay has one for all. \
+                     Make the graph from `comm.without_deadline()`",
+                ));
+            }
             (entry.operands.iter())
                 .try_for_each(|buffer| recording.address(entry.origin(), buffer).map(drop))?;
         } else if entry.operands.iter().map(span_of).any(is_recorded) {

@@ -23,6 +23,7 @@ use crate::operations::call::Enqueue;
 use crate::operations::launch_args::LaunchArgs;
 use crate::operations::signature::{Kind, Peers, Signature};
 use crate::os::mutex::lock;
+use crate::state::comm_state::Link;
 use crate::types::buffer::Operand;
 use crate::types::digest::Digest;
 use crate::types::error::Result;
@@ -108,12 +109,18 @@ impl Member {
 
 /// Makes each member's waits answer for the others, until one has vouched for this replay.
 fn link(members: &[Member]) {
-    let states = || members.iter().map(|member| &member.comm.target.state);
-    for state in states() {
-        let (marker, mut links) = (state.progress.placed(), lock(&state.linked));
-        for other in states().filter(|other| !Arc::ptr_eq(other, state)) {
-            links.retain(|(known, _)| !Arc::ptr_eq(known, other));
-            links.push((Arc::clone(other), marker));
+    let states = members.iter().map(|member| &member.comm.target.state);
+    let all = Vec::from_iter(states.map(|state| (state, state.progress.placed())));
+    for &(state, marker) in &all {
+        let mut links = lock(&state.linked);
+        for &(other, other_marker) in all.iter().filter(|(other, _)| !Arc::ptr_eq(other, state)) {
+            links.retain(|link| !Arc::ptr_eq(&link.other, other));
+            links.push(Link {
+                other: Arc::clone(other),
+                marker,
+                other_marker,
+                confirmation: Arc::default(),
+            });
         }
     }
 }
@@ -167,15 +174,16 @@ impl<B: GraphBuffers> Graph<B> {
         let stream = PrivateStream::new().map_err(failed)?;
         let spans = Vec::from_iter(owned.iter().map(span_of));
         drop(owned);
-        let (recorder, executable) = with_recording(stream, spans, |recording| {
-            let recorder = Recorder::new(&self.comm, recording);
-            let capture = Capture::begin(recording.stream.get()).map_err(failed)?;
-            calls(&recorder, self.buffers.views_mut())?;
-            Result::<_>::Ok((
-                recorder,
-                cuda::bind(&state.context).and_then(|()| capture.finish()),
-            ))
-        })?;
+        let (recorder, executable) =
+            with_recording(stream, spans, self.comm.target.has_deadline, |recording| {
+                let recorder = Recorder::new(&self.comm, recording);
+                let capture = Capture::begin(recording.stream.get()).map_err(failed)?;
+                calls(&recorder, self.buffers.views_mut())?;
+                Result::<_>::Ok((
+                    recorder,
+                    cuda::bind(&state.context).and_then(|()| capture.finish()),
+                ))
+            })?;
         let members = std::mem::take(&mut *lock(&recorder.members));
         let slot = Arc::new(Mutex::new(Some(executable.map_err(failed)?)));
         for member in &members {

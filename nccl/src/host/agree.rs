@@ -10,6 +10,7 @@ use crate::control::{Call, Calls, LaneId};
 use crate::enqueue::check::check_eager_target;
 use crate::operations::call::Transfer;
 use crate::operations::signature::{Kind, Signature};
+use crate::state::comm_state::{CommState, HandleGuard};
 use crate::state::target::StreamTarget;
 use crate::supervise::history_file;
 use crate::supervise::locking::lock_handle;
@@ -64,13 +65,8 @@ impl<'t> Exchange<'t> {
         }
         // Any other has rounds, which count in its place.
         if matches!(signature.kind, Kind::Split | Kind::Suspend) {
-            let (state, _guard) = (
-                &target.state,
-                lock_handle(&target.state, signature.kind.name())?,
-            );
-            let add = |calls: &mut Calls<'_>| calls.add(LaneId::Collectives, &call, true);
-            // The wait that follows gives any mismatch.
-            (state.channel).launched(state.channel.announce(false, false, add), true, false);
+            let guard = lock_handle(&target.state, signature.kind.name(), target.has_deadline)?;
+            announce_step(&target.state, &guard, &call);
         }
         Ok(exchange)
     }
@@ -110,6 +106,13 @@ impl<'t> Exchange<'t> {
     }
 }
 
+/// Counts a collective that launches nothing, so that a rank which leaves without it is missed. The next
+/// wait gives any mismatch.
+pub(crate) fn announce_step(state: &CommState, _: &HandleGuard<'_>, call: &Call) {
+    let add = |calls: &mut Calls<'_>| calls.add(LaneId::Collectives, call, true);
+    (state.channel).launched(state.channel.announce(false, false, add), true, false);
+}
+
 /// A call that is compared goes into the history first, since the ranks may be stuck in that.
 pub(crate) fn log(
     target: &StreamTarget,
@@ -117,7 +120,7 @@ pub(crate) fn log(
     location: &'static Location<'static>,
     joins_group: bool,
 ) -> Result<u64> {
-    let _guard = lock_handle(&target.state, signature.kind.name())?;
+    let _guard = lock_handle(&target.state, signature.kind.name(), target.has_deadline)?;
     Ok(target.state.history.push(signature, location, joins_group))
 }
 

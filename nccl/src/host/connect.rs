@@ -11,7 +11,8 @@ use crate::operations::signature::Kind;
 use crate::operations::{AllGather, AllReduce, AllToAllUneven, Broadcast, Reduce, ReduceScatter};
 use crate::scratch::stream_memory::Temporary;
 use crate::state::target::StreamTarget;
-use crate::supervise::management::on_helper;
+use crate::supervise::management::{Step, on_helper};
+use crate::supervise::wait::Wait;
 use crate::types::element::DataType;
 use crate::types::error::Result;
 use crate::types::raw_buffer::RawBuffer;
@@ -28,20 +29,26 @@ const DATA_TYPE: DataType = DataType::I32;
 /// Up to this size every pair of ranks is connected. Each pair takes GPU memory.
 const MOST_RANKS_FOR_ALL_PAIRS: usize = 16;
 
-/// `peers` are ranks. Collective.
+/// Connects the collectives, and messages with `peers`, which are ranks. With no list it connects no
+/// messages, and with one all pairs of a small communicator. Collective.
 pub(crate) fn connect(
     target: &StreamTarget,
-    peers: Vec<usize>,
+    peers: Option<Vec<usize>>,
     location: &'static Location<'static>,
 ) -> Result<()> {
     let name = Kind::Connect.name();
     check_eager_target(target, name)?;
+    // Its own deadline begins after the earlier calls, which may have none.
+    if target.has_deadline {
+        target.state.progress.end_others_idling();
+    }
+    Wait::for_calls(&target.state, name).block()?;
     let mut own = StreamTarget {
         may_capture: false,
         recording: None,
         ..target.clone()
     };
-    on_helper(&[&target.state], name, target.has_deadline, move || {
+    on_helper(&[&target.state], Step::of(target, name), move || {
         make_calls(
             Exchange::for_trials(&mut own, Kind::Connect, location)?,
             peers,
@@ -57,7 +64,8 @@ fn has_ring(lists: &str) -> bool {
     for_all.is_some_and(|list| list.is_empty() || list.contains("RING") != list.starts_with('^'))
 }
 
-fn make_calls(mut trial: Exchange<'_>, peers: Vec<usize>) -> Result<()> {
+fn make_calls(mut trial: Exchange<'_>, peers: Option<Vec<usize>>) -> Result<()> {
+    let (has_pairs, peers) = (peers.is_some(), peers.unwrap_or_default());
     let (state, stream) = (&trial.target.state, trial.target.stream());
     let (rank, size) = (state.rank, state.size);
     let len_of = |bytes: usize| bytes.div_ceil(DATA_TYPE.size()).next_multiple_of(size);
@@ -99,8 +107,8 @@ fn make_calls(mut trial: Exchange<'_>, peers: Vec<usize>) -> Result<()> {
             .as_ref()
             .is_some_and(|lists| lists[from].contains(&to))
     };
-    let is_peer =
-        |other| size <= MOST_RANKS_FOR_ALL_PAIRS || names(rank, other) || names(other, rank);
+    let has_all_pairs = has_pairs && size <= MOST_RANKS_FOR_ALL_PAIRS;
+    let is_peer = |other| has_all_pairs || names(rank, other) || names(other, rank);
     let counts = Vec::from_iter((0..size).map(|other| usize::from(is_peer(other))));
     let len = counts.iter().sum();
     let (src, mut dst) = (buffer(0, len), buffer(len, len));

@@ -20,7 +20,7 @@ use crate::os::mutex::try_lock;
 use crate::state::host_scratch::{FIRST_ROUND, HostCall, HostScratch};
 use crate::state::target::StreamTarget;
 use crate::supervise::locking::with_deadline;
-use crate::supervise::management::on_helper;
+use crate::supervise::management::{Step, on_helper};
 use crate::supervise::wait::synchronize;
 use crate::types::element::{DataType, Element};
 use crate::types::error::{Error, Origin, Result};
@@ -84,7 +84,12 @@ impl<'t> Exchange<'t> {
         location: &'static Location<'static>,
     ) -> Result<Self> {
         let state = &target.state;
-        let scratch = with_deadline(state, kind.name(), || try_lock(&state.host_scratch))?;
+        let scratch = with_deadline(state, kind.name(), target.has_deadline, || {
+            try_lock(&state.host_scratch)
+        })?;
+        if target.has_deadline {
+            state.progress.end_others_idling();
+        }
         let mut own_target = StreamTarget {
             raw_stream: None,
             may_capture: false,
@@ -239,7 +244,7 @@ fn run(host_call: HostCall, rounds: &mut [Round<'_, '_>]) -> Result<Vec<Vec<u8>>
         // NCCL connects to the peers within the launch, where nothing can interrupt it.
         let states = Vec::from_iter(rounds.iter().map(|round| &round.exchange.target.state));
         let Exchange { kind, target, .. } = rounds[0].exchange;
-        on_helper(&states, kind.name(), target.has_deadline, launch)?;
+        on_helper(&states, Step::of(target, kind.name()), launch)?;
     }
     let finish = |Round {
                       exchange, bytes, ..

@@ -15,6 +15,7 @@ use super::rendezvous::torch::TorchRendezvous;
 use super::slurm::first_node_address;
 use super::variables::half_set;
 use crate::net::socket::Address;
+use crate::os::variable::expand_home;
 use crate::types::error::Result;
 use crate::types::launch_error::LaunchError;
 use crate::types::unique_id::UniqueId;
@@ -130,8 +131,7 @@ impl Launch {
             self.master()?
                 .ok_or_else(|| half_set(CHOICE, "MASTER_ADDR"))
         };
-        let forms =
-            "`pmix`, `pmi`, `torch`, `tcp`, `tcp://host:port`, or a folder as `/path` or `./path`";
+        let forms = "`pmix`, `pmi`, `torch`, `tcp`, `tcp://host:port`, or a folder as `/path`, `./path` or `~/path`";
         let address =
             |text| Address::parse(text).map_err(|_| self.variables.invalid(CHOICE, forms));
         let (scheme, rest) = text.split_once("://").unwrap_or((text, ""));
@@ -140,8 +140,8 @@ impl Launch {
             ("pmix", "") => Route::Pmix,
             ("torch", "") => Route::Torch(master()?),
             ("tcp" | "env", "") => Route::Tcp(master()?),
-            ("file", path) if !path.is_empty() => Route::Folder(path.into()),
-            _ if text.starts_with(['/', '.']) => Route::Folder(text.into()),
+            ("file", path) if !path.is_empty() => Route::Folder(expand_home(path.as_ref())),
+            _ if text.starts_with(['/', '.', '~']) => Route::Folder(expand_home(text.as_ref())),
             _ => Route::Tcp(address(text)?),
         }))
     }
@@ -234,6 +234,10 @@ mod tests {
             ("tcp://a:2", Route::Tcp(address("a:2"))),
             ("[::1]:2", Route::Tcp(address("[::1]:2"))),
             ("file:///Run/a", Route::Folder("/Run/a".into())),
+            (
+                "~/a",
+                Route::Folder(std::env::home_dir().unwrap().join("a")),
+            ),
             ("./a:1", Route::Folder("./a:1".into())),
         ] {
             let launch = launch(&format!(

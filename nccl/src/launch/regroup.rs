@@ -69,6 +69,7 @@ impl Comm {
     pub fn regroup(&self, members: &[usize], rendezvous: &impl RegroupRendezvous) -> Result<Comm> {
         let origin = Origin::on("regroup", self.rank());
         let members = ascending(origin, "members", members, self.size())?;
+        self.target.require_deadline(origin.operation)?;
         let identity = self.identity().ok_or_else(|| {
             origin.invalid("this communicator was not made from an id, so its ranks cannot recognise each other")
         })?;

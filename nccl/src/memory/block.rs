@@ -10,6 +10,7 @@ use nccl_sys::{NCCL_WIN_COLL_SYMMETRIC, ncclWindow_t};
 use super::allocation::Allocation;
 use super::feature::Memory;
 use super::regions::Region;
+use crate::comm::Comm;
 use crate::feature::Features;
 use crate::ffi::cuda::Span;
 use crate::ffi::nccl::{call, int};
@@ -17,7 +18,7 @@ use crate::os::mutex::try_lock;
 use crate::state::comm_state::CommState;
 use crate::state::target::StreamTarget;
 use crate::supervise::locking::{lock_handle, with_deadline};
-use crate::supervise::management::{await_worker, manage};
+use crate::supervise::management::{Step, await_worker, manage};
 use crate::supervise::wait;
 use crate::types::error::Result;
 use crate::workarounds::Fault;
@@ -97,7 +98,7 @@ impl Block {
             true => (MemoryKind::Registered, 0),
             false => (kind, NCCL_WIN_COLL_SYMMETRIC),
         };
-        let handle = manage(state, name, move |state, guard| {
+        let handle = manage(state, Step::new(name), move |state, guard| {
             let (caller, comm) = (state.caller(name), state.handle(guard, name)?.raw());
             let (start, mut slot) = (span.address as *mut c_void, null_mut::<c_void>());
             let out = &raw mut slot;
@@ -134,11 +135,30 @@ impl Block {
         let Some(window) = self.window() else {
             return Ok(None);
         };
-        let guard = lock_handle(state, PEER_ADDRESS)?;
+        let guard = lock_handle(state, PEER_ADDRESS, false)?;
         state.handle(&guard, PEER_ADDRESS)?;
         // SAFETY: the window is registered with a communicator that is alive and locked.
         unsafe { call!(caller, ?ncclGetPeerDevicePointer(window, 0, int(rank), &mut address)) }?;
         Ok(Some(address as u64).filter(|&address| address != 0))
+    }
+
+    /// As [`release`](Self::release), for a drop. A spawned rank may be on its way out with an error,
+    /// which must not wait behind calls that no peer will answer.
+    pub(super) fn release_on_drop(self, comm: &Comm, is_ordered: bool, is_deregistrable: bool) {
+        let own = comm.clone();
+        let release = move || {
+            let is_bound = own.target.state.bind(RELEASE).is_ok();
+            self.release(&own.target, is_ordered && is_bound, is_deregistrable);
+        };
+        match comm.scope() {
+            Some(scope) => scope.release_after_calls(&comm.target.state, release),
+            None => release(),
+        }
+    }
+
+    /// Makes room for new memory, by finishing the releases that were put off.
+    pub(super) fn release_dropped(comm: &Comm) {
+        (comm.scope()).inspect(|scope| scope.release_dropped(comm.target.state.world_rank()));
     }
 
     /// Frees the block once `target`'s stream has come this far. If the communicator is in no state
@@ -168,10 +188,11 @@ impl Block {
             && !is_borrowed;
         let deregister = || {
             // A window that is being allocated counts on those that the ranks have just compared.
-            let no_allocation = || with_deadline(state, RELEASE, || try_lock(&state.host_scratch));
+            let no_allocation =
+                || with_deadline(state, RELEASE, false, || try_lock(&state.host_scratch));
             let _lock = is_window.then(no_allocation).transpose()?;
             // SAFETY: the block is being released, and a wait has just vouched for its work.
-            manage(state, RELEASE, move |state, guard| unsafe {
+            manage(state, Step::new(RELEASE), move |state, guard| unsafe {
                 Memory::of(state).deregister(state, guard, RELEASE, start)
             })
         };

@@ -62,6 +62,9 @@ impl Comm {
     #[track_caller]
     pub fn alloc<T: Element>(&self, len: usize, kind: MemoryKind) -> Result<CommBuffer<T>> {
         check_eager_target(&self.target, Kind::Alloc.name())?;
+        if kind != MemoryKind::Plain {
+            Block::release_dropped(self);
+        }
         let comm = self.on(self.stream());
         let (state, validator) = (&self.target.state, self.target.state.validator(Kind::Alloc));
         let bytes = validator.fits(len as u128, T::DATA_TYPE)? * size_of::<T>();
@@ -190,7 +193,7 @@ impl<T> Drop for CommBuffer<T> {
         }
         context.record_err(parked);
         if let Some(block) = self.block.take() {
-            block.release(&self.comm.target, is_ordered, self.is_ready);
+            block.release_on_drop(&self.comm, is_ordered, self.is_ready);
         }
     }
 }

@@ -59,6 +59,7 @@ impl Comm {
         kind: MemoryKind,
     ) -> Result<RegisteredMemory> {
         check_eager_target(&self.target, Kind::Register.name())?;
+        Block::release_dropped(self);
         let (state, is_window) = (&self.target.state, kind == MemoryKind::Window);
         let validator = state.validator(Kind::Register);
         let refuse = |problem: String| validator.origin().invalid(problem);
@@ -133,7 +134,10 @@ impl RegisteredMemory {
     /// stays registered until the communicator ends.
     #[doc(alias("ncclCommDeregister", "ncclCommWindowDeregister"))]
     pub fn deregister(mut self) -> Result<()> {
-        if self.release() {
+        let (block, target) = (self.take_block(), &self.comm.target);
+        target.state.require_same_process("deregister")?;
+        let _ = target.state.bind("deregister");
+        if block.is_none_or(|block| block.release(target, true, self.is_ready)) {
             return Ok(());
         }
         self.comm.status()?;
@@ -142,23 +146,20 @@ impl RegisteredMemory {
         ))
     }
 
-    fn release(&mut self) -> bool {
-        let (target, is_ready) = (&self.comm.target, self.is_ready);
-        let Some(block) = self.block.take() else {
-            return true;
-        };
-        if !target.state.process.is_current() {
-            std::mem::forget(block);
-            return false;
+    /// A forked child leaves its parent's alone.
+    fn take_block(&mut self) -> Option<Block> {
+        if !self.comm.target.state.process.is_current() {
+            std::mem::forget(self.block.take());
         }
-        let _ = target.state.bind("deregister");
-        block.release(target, true, is_ready)
+        self.block.take()
     }
 }
 
 impl Drop for RegisteredMemory {
     fn drop(&mut self) {
-        self.release();
+        if let Some(block) = self.take_block() {
+            block.release_on_drop(&self.comm, true, self.is_ready);
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::ffi::nccl::{call, int};
 use crate::host::exchange::Exchange;
 use crate::operations::signature::Signature;
 use crate::state::comm_state::CommState;
-use crate::supervise::management::manage;
+use crate::supervise::management::{Step, manage};
 use crate::types::agreement::groups;
 use crate::types::error::{Error, Result};
 use crate::workarounds::Fault;
@@ -60,7 +60,7 @@ impl<'c> PendingWindow<'c> {
             has_one_offset = groups(held).len() == 1;
             let unused = unused.swap_remove(state.rank);
             if !unused.is_empty() {
-                manage(state, ALLOC, move |state, guard| {
+                manage(state, Step::new(ALLOC), move |state, guard| {
                     let is_unused = |window: Option<usize>| {
                         window.is_some_and(|number| unused.contains(&number))
                     };
@@ -100,7 +100,7 @@ impl<'c> PendingWindow<'c> {
 
 /// Makes this rank's first one-sided call while all ranks are here to make theirs.
 fn signal_self(state: &Arc<CommState>) -> Result<()> {
-    manage(state, ALLOC, |state, guard| {
+    manage(state, Step::new(ALLOC), |state, guard| {
         let (caller, comm) = (state.caller(ALLOC), state.handle(guard, ALLOC)?.raw());
         let failed = |error| caller.origin.cuda(error);
         let stream = cuda::beside_captures(PrivateStream::new).map_err(failed)?;

@@ -21,6 +21,7 @@ struct State {
     exiting: Option<i32>,
     teardowns: usize,
     before_all: Option<fn(i32)>,
+    is_blocked: Option<fn() -> bool>,
     on_success: Vec<fn()>,
     temporary: Vec<PathBuf>,
 }
@@ -29,6 +30,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     exiting: None,
     teardowns: 0,
     before_all: None,
+    is_blocked: None,
     on_success: Vec::new(),
     temporary: Vec::new(),
 });
@@ -71,6 +73,11 @@ pub(crate) fn before_all(work: fn(i32)) {
     lock(&STATE).before_all = Some(work);
 }
 
+/// The libraries' handlers would wait for a thread that `is_blocked` in one of them, so they are skipped.
+pub(crate) fn skip_handlers_if(is_blocked: fn() -> bool) {
+    lock(&STATE).is_blocked = Some(is_blocked);
+}
+
 /// Runs `finalize` when this process exits with status 0.
 ///
 /// A launcher ends the whole job when a rank leaves without that, which is right after a failure.
@@ -100,6 +107,12 @@ pub(crate) fn abort_or_leave<T>(abort: impl FnOnce() -> T) -> T {
         let status = lock(&STATE).exiting;
         skip_handlers(status.expect("an exit is never undone"))
     })
+}
+
+/// Finishes an exit that has begun, with the program's own status.
+pub(crate) fn leave_if_exiting() {
+    let status = lock(&STATE).exiting;
+    status.inspect(|&status| skip_handlers(status));
 }
 
 fn skip_handlers(status: i32) -> ! {
@@ -132,7 +145,8 @@ extern "C" fn handler(status: c_int, process: *mut c_void) {
         finalizers.into_iter().rev().for_each(|finalize| finalize());
     }
     let (backoff, deadline) = (Backoff::spinning(), Deadline::after(Some(TEARDOWN_TIMEOUT)));
-    while lock(&STATE).teardowns > 0 {
+    let is_blocked = lock(&STATE).is_blocked.unwrap_or(|| false);
+    while is_blocked() || lock(&STATE).teardowns > 0 {
         if !backoff.pause_before(deadline) {
             skip_handlers(status);
         }

@@ -1,5 +1,6 @@
 //! Helper threads, for calls that have no timeout of their own.
 
+use std::cell::Cell;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -11,6 +12,14 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// NCCL expects the 8 MiB of a C thread: its init searches the topology recursively on the caller's.
 pub(crate) const STACK_BYTES: usize = 16 << 20;
+
+thread_local!(static SERVED: Cell<Option<usize>> = const { Cell::new(None) });
+
+/// A number for this thread, or for the one that waits for this helper. No other living thread has it.
+#[inline(always)]
+pub(crate) fn calling_thread() -> usize {
+    SERVED.with(|served| served.get().unwrap_or(std::ptr::from_ref(served).addr()))
+}
 
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     thread::Builder::new()
@@ -32,8 +41,11 @@ pub(crate) fn run_all<T: Send + 'static>(
     let (sender, receiver) = mpsc::channel();
     let mut threads = Vec::new();
     for (index, job) in jobs.into_iter().enumerate() {
-        let sender = sender.clone();
-        let run = move || drop(sender.send((index, job())));
+        let (sender, served) = (sender.clone(), calling_thread());
+        let run = move || {
+            SERVED.set(Some(served));
+            drop(sender.send((index, job())));
+        };
         threads.push(spawn("nccl-helper", run)?);
     }
     drop(sender);

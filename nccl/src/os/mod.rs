@@ -12,3 +12,5 @@ pub(crate) mod host;
 pub(crate) mod mutex;
 pub(crate) mod shared_file;
 pub(crate) mod signals;
+pub(crate) mod start;
+pub(crate) mod variable;

@@ -23,7 +23,7 @@ use crate::scratch::words;
 use crate::state::settings::SumSettings;
 use crate::state::target::StreamTarget;
 use crate::supervise::abort::abort;
-use crate::supervise::management::on_helper;
+use crate::supervise::management::{Step, on_helper};
 use crate::types::error::Result;
 use crate::types::paths::{AllReducePath, AllReducePaths};
 
@@ -50,7 +50,7 @@ pub(crate) fn set_up(comm: &Comm) -> Result<()> {
         return Ok(());
     }
     let most_blocks = comm.settings().config.most_blocks(&state.params.variables);
-    let paths = on_helper(&[state], Kind::LowLatency.name(), true, move || {
+    let paths = on_helper(&[state], Step::new(Kind::LowLatency.name()), move || {
         find_paths(own, most_blocks)
     });
     let paths = paths.map_err(|error| abort(state, error))?;

@@ -6,18 +6,12 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, getpid, getppid, kill_process};
+use rustix::process::{Signal, getpid, getppid};
 
-use crate::os::deadline::Deadline;
-use crate::os::signals;
+use super::relay::{self, Relay};
+use crate::os::clock::Moment;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-
-/// How long the ranks have to end by themselves, and then after SIGTERM.
-const STEPS: [(Duration, Signal); 2] = [
-    (Duration::from_secs(1), Signal::TERM),
-    (Duration::from_secs(10), Signal::KILL),
-];
 
 /// The ranks that are running, each with its number. Dropping this kills them.
 #[derive(Default)]
@@ -40,28 +34,58 @@ impl Children {
         Ok(())
     }
 
-    /// Returns the exit status of the first that failed, as a shell gives it, or else 0.
-    pub(super) fn wait(mut self) -> i32 {
-        // The ranks get their time to save what they have, before this process's end kills them.
-        signals::catch();
-        let mut failure = None;
-        while !self.0.is_empty() && failure.is_none() {
+    /// Passes signals on until all have ended, and then ends this process as the first that failed did.
+    ///
+    /// After a failure the others get each signal of `schedule` that long after the last.
+    pub(super) fn wait(mut self, mut relay: Relay, schedule: Vec<(Duration, Signal)>) -> ! {
+        let (mut schedule, mut since) = (schedule.into_iter().peekable(), Moment::now());
+        let (mut failure, mut from_outside) = (None, Vec::new());
+        while !self.0.is_empty() {
             std::thread::sleep(POLL_INTERVAL);
-            failure = self.reap();
-            signals::serve(|_| failure = failure.or(self.end()));
+            // First, since the signal that ended a rank has by then come here too.
+            let failed = self.reap().filter(|_| failure.is_none());
+            while let Some((signal, has_reached_all)) = relay.next() {
+                if !has_reached_all {
+                    self.send(signal);
+                }
+                if signal == libc::SIGTSTP {
+                    relay::stop();
+                }
+                if relay::may_end_a_rank(signal) && !from_outside.contains(&signal) {
+                    from_outside.push(signal);
+                }
+            }
+            if let Some((rank, status)) = failed {
+                (failure, since) = (Some(status), Moment::now());
+                let others = match from_outside.is_empty() || self.0.is_empty() {
+                    true => "",
+                    false => ". The job was signalled, so the others are left to end by themselves",
+                };
+                let line = format!("nccl: rank {rank} failed first, with {status}{others}\n");
+                let _ = io::stderr().write_all(line.as_bytes());
+            }
+            // The ranks may be saving, and the sender knows how long they have.
+            let is_ending = failure.is_some() && from_outside.is_empty();
+            if let Some((_, signal)) = schedule.next_if(|it| is_ending && since.elapsed() >= it.0) {
+                self.send(signal.as_raw());
+                since = Moment::now();
+            }
         }
-        let Some((rank, status)) = failure else {
-            return 0;
-        };
-        let _ = writeln!(
-            io::stderr(),
-            "nccl: rank {rank} failed first, with {status}"
-        );
-        self.end();
-        status
-            .code()
-            .or(status.signal().map(|signal| 128 + signal))
-            .unwrap_or(1)
+        let status = failure.unwrap_or_default();
+        (status
+            .signal()
+            .filter(|signal| from_outside.contains(signal)))
+        .inspect(|&it| relay::end_by(it));
+        std::process::exit(
+            (status.code().or(status.signal().map(|signal| 128 + signal))).unwrap_or(1),
+        )
+    }
+
+    fn send(&self, signal: i32) {
+        for (_, child) in &self.0 {
+            // SAFETY: sending a signal touches no memory. A child that is not reaped keeps its id.
+            unsafe { libc::kill(child.id() as i32, signal) };
+        }
     }
 
     /// Forgets those that have ended, and returns one that failed.
@@ -77,21 +101,6 @@ impl Children {
                 .map(|s| (*rank, s)));
             status.is_none()
         });
-        failure
-    }
-
-    fn end(&mut self) -> Option<(usize, ExitStatus)> {
-        let mut failure = None;
-        for (time, signal) in STEPS {
-            let deadline = Deadline::after(Some(time));
-            while !self.0.is_empty() && !deadline.has_passed() {
-                std::thread::sleep(POLL_INTERVAL);
-                failure = failure.or(self.reap());
-            }
-            for (_, child) in &self.0 {
-                let _ = kill_process(Pid::from_child(child), signal);
-            }
-        }
         failure
     }
 }

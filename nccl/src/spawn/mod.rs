@@ -2,7 +2,9 @@
 
 mod children;
 mod devices;
+mod failure;
 mod processes;
+mod relay;
 mod threads;
 
 pub use processes::spawn_processes;

@@ -1,16 +1,21 @@
 //! A thread for each rank.
 
-use std::any::Any;
+use std::fmt::Debug;
+use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use nccl_sys::Version;
 
 use super::devices;
+use super::failure::Failure;
 use crate::comm::{Comm, CommBuilder};
 use crate::ffi::cuda::default_stream;
 use crate::ffi::nccl::Caller;
+use crate::os::deadline::Deadline;
 use crate::os::environment::set_defaults;
 use crate::os::helper::STACK_BYTES;
 use crate::os::mutex::lock;
@@ -21,10 +26,15 @@ use crate::workarounds::variables::Variables;
 
 const SPAWN: &str = "spawn_threads";
 
+/// How long a launch, and anything else, may hold the first failure back before it is printed.
+const AFTER_LAUNCH: Duration = Duration::from_millis(200);
+const AFTER_ANY: Duration = Duration::from_secs(3);
+
 /// Runs `rank` on a thread for each visible GPU, and returns the results in rank order.
 ///
-/// Each gets its [connected](Comm::connect) communicator, on a new stream of its own. It may borrow
-/// from the caller, and use any error type that this crate's converts into.
+/// Each gets its communicator on a new stream of its own, with the collectives
+/// [connected](Comm::connect). It may borrow from the caller, and use any error type that this crate's
+/// converts into.
 ///
 /// ```no_run
 /// # fn main() -> nccl::Result<()> {
@@ -37,22 +47,18 @@ const SPAWN: &str = "spawn_threads";
 ///
 /// # Errors
 /// The first error of any rank, or of the wait for its last calls. It aborts the other ranks'
-/// communicators, and those made from them, so that their calls and waits fail too.
+/// communicators, and those made from them, so that their calls and waits fail too. If a
+/// rank does not return even so, the error is printed to stderr meanwhile.
 ///
 /// A communicator that has failed is an error even if its rank returns `Ok`, unless the rank has
 /// closed it, or has recovered by making another from it.
 ///
 /// # Panics
 /// If a rank panics before any has failed, the others are aborted and that panic is resumed.
-pub fn spawn_threads<T: Send, E: From<Error> + Send>(
+pub fn spawn_threads<T: Send, E: From<Error> + Debug + Send>(
     rank: impl Fn(Comm) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
     Comm::builder().spawn_threads(rank)
-}
-
-enum Failure<E> {
-    Error(E),
-    Panic(Box<dyn Any + Send>),
 }
 
 impl CommBuilder {
@@ -60,7 +66,7 @@ impl CommBuilder {
     ///
     /// # Errors
     /// As [`spawn_threads`].
-    pub fn spawn_threads<T: Send, E: From<Error> + Send>(
+    pub fn spawn_threads<T: Send, E: From<Error> + Debug + Send>(
         &self,
         rank: impl Fn(Comm) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
@@ -76,7 +82,7 @@ impl CommBuilder {
     ///
     /// # Errors
     /// As [`spawn_threads`], or if `devices` is empty or names a GPU that is not there.
-    pub fn spawn_threads_on<T: Send, E: From<Error> + Send>(
+    pub fn spawn_threads_on<T: Send, E: From<Error> + Debug + Send>(
         &self,
         devices: &[usize],
         rank: impl Fn(Comm) -> Result<T, E> + Sync,
@@ -84,52 +90,49 @@ impl CommBuilder {
         let scope = Scope::new(true);
         let comms = self.join_in(&scope, devices)?;
         let first_failure = Mutex::new(None);
-        let fail = |number, failure, reason| {
+        let fail = |reasons: &mpsc::Sender<_>, number, failure: Failure<E>| {
+            let reason = failure.reason();
             let later = match &mut *lock(&first_failure) {
                 Some(_) => Some(failure),
                 first => first.replace(failure),
             };
-            scope.abort(number, reason);
-            drop(later);
+            if later.is_none() {
+                let _ = reasons.send((number, reason.clone()));
+                scope.abort(number, &reason);
+            }
         };
-        let run = |comm: Comm| {
+        let run = |comm: Comm, reasons| {
             let number = comm.rank();
             let outcome = catch_unwind(AssertUnwindSafe(|| {
-                comm.connect()?;
-                let value = rank(comm)?;
+                let value = rank(comm.connected_if_spawned()?)?;
                 scope.wait_for_calls(number, SPAWN)?;
                 Ok(value)
             }));
-            let value = match outcome {
-                Ok(Ok(value)) => Ok(value),
-                Ok(Err(error)) => Err((Failure::Error(error), "its thread returned an error")),
-                Err(payload) => Err((Failure::Panic(payload), "its thread panicked")),
-            };
-            let value = value.map_err(|(failure, reason)| fail(number, failure, reason));
+            let value = Failure::of(outcome).map_err(|failure| fail(&reasons, number, failure));
             scope.close_dropped(number);
             value.ok()
         };
         let values = thread::scope(|threads| {
+            let (sender, reasons) = mpsc::channel();
             let start = |comm: Comm| {
-                let number = comm.rank();
+                let (number, own) = (comm.rank(), sender.clone());
                 let thread = thread::Builder::new().name(format!("rank {number}"));
-                let started = (thread.stack_size(STACK_BYTES)).spawn_scoped(threads, || run(comm));
+                let started =
+                    (thread.stack_size(STACK_BYTES)).spawn_scoped(threads, || run(comm, own));
                 let failed = |cause| {
                     let error = Error::system("starting a rank's thread", cause).into();
-                    fail(number, Failure::Error(error), "its thread could not start");
+                    fail(&sender, number, Failure::Error(error));
                 };
                 started.map_err(failed).ok()
             };
             let started = Vec::from_iter(comms.into_iter().filter_map(start));
+            drop(sender);
+            print_if_held_back(&scope, &reasons);
             let joined = started.into_iter().map(|thread| thread.join());
             Vec::from_iter(joined.filter_map(|value| value.unwrap_or_else(|p| resume_unwind(p))))
         });
         let failure = lock(&first_failure).take();
-        match failure {
-            None => Ok(values),
-            Some(Failure::Error(error)) => Err(error),
-            Some(Failure::Panic(payload)) => resume_unwind(payload),
-        }
+        failure.map_or(Ok(values), |failure| Err(failure.into_error()))
     }
 
     fn join_in(&self, scope: &Arc<Scope>, devices: &[usize]) -> Result<Vec<Comm>, Error> {
@@ -157,5 +160,22 @@ impl CommBuilder {
         let streams = streams.map_err(|error| origin.cuda(error))?;
         builder.membership.scope = Arc::downgrade(scope);
         builder.init_many(&streams, &UniqueId::new()?, 0, streams.len())
+    }
+}
+
+/// Returns once the ranks have dropped their senders, or the first failure has been printed.
+fn print_if_held_back(scope: &Scope, reasons: &Receiver<(usize, String)>) {
+    let Ok((rank, reason)) = reasons.recv() else {
+        return;
+    };
+    let deadline = Deadline::after(Some(AFTER_ANY));
+    while reasons.recv_timeout(AFTER_LAUNCH) == Err(RecvTimeoutError::Timeout) {
+        if scope.is_blocked() || deadline.has_passed() {
+            let text = format!(
+                "nccl: rank {rank} failed first: {reason}\n  Another rank has yet to return, so \
+                 `spawn_threads` cannot give this error yet.\n"
+            );
+            return drop(io::stderr().write_all(text.as_bytes()));
+        }
     }
 }

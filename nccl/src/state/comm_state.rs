@@ -7,7 +7,7 @@ use std::ffi::CString;
 use std::ops::Deref;
 use std::panic::AssertUnwindSafe;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::mpsc::{Sender, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
@@ -81,6 +81,18 @@ pub(crate) type PollRequest = Option<Sender<DriverResult<()>>>;
 /// confirmation, once that has begun.
 pub(crate) type Awaited = BTreeMap<(u64, usize), (Waker, u64)>;
 
+/// A communicator whose failure spoils this one's work, until a wait has vouched for the last replay
+/// that held both.
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub other: Arc<CommState>,
+    /// Of that replay, here and there.
+    pub marker: u64,
+    pub other_marker: u64,
+    /// The number of its confirmation there, once that has begun.
+    pub confirmation: Arc<AtomicU64>,
+}
+
 // Every call writes here, so it shares no cache line with the rank of another thread.
 #[repr(align(128))]
 pub(crate) struct CommState {
@@ -98,9 +110,8 @@ pub(crate) struct CommState {
     /// To the thread that polls the progress.
     pub poll_requests: OnceCell<SyncSender<PollRequest>>,
     pub awaited: Mutex<Awaited>,
-    /// Communicators whose failure spoils this one's work up to a marker, until a wait has vouched
-    /// for that. An abort empties it, or two would keep each other alive.
-    pub linked: Mutex<Vec<(Arc<CommState>, u64)>>,
+    /// An abort empties it, or two would keep each other alive.
+    pub linked: Mutex<Vec<Link>>,
     /// Held throughout a collective of several steps, so take it with the deadline.
     pub host_scratch: Mutex<HostScratch>,
     timeout: Mutex<Option<Duration>>,
@@ -153,7 +164,7 @@ impl CommState {
         let host_scratch = HostScratch::new(&context, size, params.identity, scratch)?;
         let sums = params.settings.sums;
         Ok(Self {
-            progress: Progress::new()?,
+            progress: Progress::new(context.ordinal())?,
             fence: Event::new()?,
             awaited: Mutex::default(),
             linked: Mutex::default(),

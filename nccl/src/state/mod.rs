@@ -5,6 +5,7 @@ pub(crate) mod health;
 pub(crate) mod history;
 pub(crate) mod host_scratch;
 pub(crate) mod progress;
+pub(crate) mod queue;
 pub(crate) mod resources;
 pub(crate) mod settings;
 pub(crate) mod target;

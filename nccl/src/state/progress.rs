@@ -11,9 +11,11 @@ use std::time::Duration;
 use cudarc::driver::CudaStream;
 use smallvec::SmallVec;
 
+use super::queue::Count;
 use crate::control::Unfinished;
 use crate::ffi::cuda::{DriverResult, Event, SharedEvent, StreamId, StreamRef, beside_captures};
 use crate::os::clock::Moment;
+use crate::os::helper::calling_thread;
 use crate::os::mutex::lock;
 
 /// Events are made and reclaimed this many at a time, since a query costs as much as a record.
@@ -36,7 +38,10 @@ struct Marker {
     sequence: Option<u64>,
     /// The launch's place among those of its GPU.
     ticket: u64,
-    has_deadline: bool,
+    /// How many its launch has put in the stream's queue.
+    kernels: usize,
+    /// The thread that made it, if it has no deadline.
+    idler: Option<usize>,
 }
 
 /// What the work is standing at.
@@ -57,6 +62,8 @@ struct Markers {
     /// context's last extra stream is dropped, work pending or not.
     streams: Vec<(Arc<CudaStream>, u64)>,
     first_seen: Option<(Obstacle, Moment)>,
+    /// The last marker that another thread's call has given a deadline.
+    hurried: u64,
 }
 
 impl Markers {
@@ -77,6 +84,7 @@ impl Markers {
 #[derive(Default)]
 pub(crate) struct Progress {
     markers: Mutex<Markers>,
+    device: usize,
     /// The call that a thread is launching, or 0.
     launching: AtomicU64,
     ticket: AtomicU64,
@@ -84,6 +92,10 @@ pub(crate) struct Progress {
     launcher: AtomicUsize,
     /// That thread is a helper, for which the program waits under the deadline.
     is_on_helper: AtomicBool,
+    /// It waits for its peers before it enters NCCL, and errors reach it there.
+    awaits_peers: AtomicBool,
+    /// Some marker has had no deadline.
+    has_idled: AtomicBool,
     /// A framework captured calls, and may replay them unseen.
     is_captured: AtomicBool,
     /// Of the launch.
@@ -93,8 +105,11 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn new() -> DriverResult<Self> {
-        let progress = Self::default();
+    pub(super) fn new(device: usize) -> DriverResult<Self> {
+        let progress = Self {
+            device,
+            ..Self::default()
+        };
         lock(&progress.markers).pending.reserve(CAPACITY);
         lock(&progress.markers).spare.reserve(CAPACITY);
         progress.replenish().map(|()| progress)
@@ -105,7 +120,7 @@ impl Progress {
         self.is_on_helper.store(is_on_helper, Ordering::Relaxed);
         self.launching.store(sequence, Ordering::Relaxed);
         if !is_on_helper {
-            self.launcher.store(this_thread(), Ordering::Relaxed);
+            self.launcher.store(calling_thread(), Ordering::Relaxed);
         }
     }
 
@@ -115,11 +130,20 @@ impl Progress {
     }
 
     pub(crate) fn was_launched_by_this_thread(&self) -> bool {
-        self.launcher.load(Ordering::Relaxed) == this_thread()
+        self.launcher.load(Ordering::Relaxed) == calling_thread()
     }
 
     pub(crate) fn leave_launch(&self) {
         self.launching.store(0, Ordering::Release);
+        self.awaits_peers.store(false, Ordering::Release);
+    }
+
+    pub(crate) fn set_awaits_peers(&self, awaits_peers: bool) {
+        self.awaits_peers.store(awaits_peers, Ordering::Release);
+    }
+
+    pub(crate) fn awaits_peers(&self) -> bool {
+        self.awaits_peers.load(Ordering::Acquire)
     }
 
     fn launching_call(&self) -> Option<u64> {
@@ -132,7 +156,7 @@ impl Progress {
 
     /// Whether a thread of the program's is in a launch, where no error can reach it.
     pub(crate) fn is_program_launching(&self) -> bool {
-        self.is_launching() && !self.is_on_helper.load(Ordering::Relaxed)
+        !self.awaits_peers() && self.is_launching() && !self.is_on_helper.load(Ordering::Relaxed)
     }
 
     pub(crate) fn note_capture(&self) {
@@ -222,7 +246,7 @@ impl Progress {
         let markers = lock(&self.markers);
         let (passed, oldest) = (markers.passed, markers.pending.front());
         let of_launch = || self.has_deadline.load(Ordering::Relaxed);
-        let counts = oldest.map_or_else(of_launch, |marker| marker.has_deadline);
+        let counts = oldest.map_or_else(of_launch, |marker| marker.idler.is_none());
         drop(markers);
         let stalled = self.stalled_for();
         // The oldest may have changed between the two looks.
@@ -233,7 +257,7 @@ impl Progress {
     /// Whether any work is pending that has no deadline.
     pub(crate) fn may_idle(&self) -> bool {
         let is_launching = self.is_launching() && !self.has_deadline.load(Ordering::Relaxed);
-        is_launching || (lock(&self.markers).pending.iter()).any(|marker| !marker.has_deadline)
+        is_launching || (lock(&self.markers).pending.iter()).any(|marker| marker.idler.is_some())
     }
 
     /// Gives all work a deadline. Work that had none gets the whole of it.
@@ -242,6 +266,42 @@ impl Progress {
             self.restart_clock();
         }
         self.may_not_idle.store(true, Ordering::Relaxed);
+    }
+
+    /// This thread makes a call that has a deadline, and cannot finish before the work so far. So what
+    /// other threads have left idling gets one too.
+    #[inline(always)]
+    pub(crate) fn end_others_idling(&self) {
+        if self.has_idled.load(Ordering::Relaxed) {
+            let (markers, own) = (&mut *lock(&self.markers), calling_thread());
+            let idlers = markers.pending.iter_mut().map(|marker| &mut marker.idler);
+            if idlers.filter_map(|it| it.take_if(|it| *it != own)).count() > 0 {
+                (markers.first_seen, markers.hurried) = (None, markers.placed());
+            }
+        }
+    }
+
+    /// Whether the oldest work has a deadline only for that reason.
+    pub(crate) fn is_hurried(&self) -> bool {
+        let markers = lock(&self.markers);
+        markers.passed < markers.hurried
+    }
+
+    fn idler(&self, has_deadline: bool) -> Option<usize> {
+        (!has_deadline).then(|| {
+            self.has_idled.store(true, Ordering::Relaxed);
+            calling_thread()
+        })
+    }
+
+    /// How many kernels `stream` holds as of the last refresh, and the marker of the first.
+    pub(crate) fn queued(&self, stream: StreamId) -> (usize, Option<u64>) {
+        let markers = lock(&self.markers);
+        let numbered = (markers.passed + 1..).zip(&markers.pending);
+        let own = numbered.filter(|(_, marker)| marker.stream == Some(stream));
+        own.fold((0, None), |(kernels, first), (number, marker)| {
+            (kernels + marker.kernels, first.or(Some(number)))
+        })
     }
 
     /// Whether a launch may be waiting for room in its queue, or be about to.
@@ -261,13 +321,14 @@ impl Progress {
         &self,
         stream: StreamRef<'_>,
         keep: &Arc<CudaStream>,
-        sequence: Option<u64>,
+        (sequence, kernels): (Option<u64>, usize),
         lent: Option<&SharedEvent>,
     ) -> DriverResult<u64> {
         let event = match lent {
             Some(event) => event.get().record(stream).map(|()| event.clone())?,
             None => self.record(stream, RESERVE)?,
         };
+        Count::of(self.device, stream.id()).add(kernels);
         let (stream, mut markers) = (Some(stream.id()), lock(&self.markers));
         let number = markers.push(Marker {
             event,
@@ -275,7 +336,8 @@ impl Progress {
             stream,
             sequence,
             ticket: self.ticket.load(Ordering::Relaxed),
-            has_deadline: self.has_deadline.load(Ordering::Relaxed),
+            kernels,
+            idler: self.idler(self.has_deadline.load(Ordering::Relaxed)),
         });
         match (markers.streams.iter_mut()).find(|(kept, _)| Arc::ptr_eq(kept, keep)) {
             Some((_, last)) => *last = number,
@@ -311,7 +373,8 @@ impl Progress {
             stream: None,
             sequence: None,
             ticket: 0,
-            has_deadline,
+            kernels: 0,
+            idler: self.idler(has_deadline),
         };
         Ok(lock(&self.markers).push(marker))
     }
@@ -388,6 +451,15 @@ impl Progress {
         let mut guard = lock(&self.markers);
         let markers = &mut *guard;
         let count = marker.saturating_sub(markers.passed);
+        let mut fired = markers.pending.range(..count as usize).peekable();
+        while let Some(&Marker {
+            stream, kernels, ..
+        }) = fired.next()
+        {
+            let run = std::iter::from_fn(|| fired.next_if(|marker| marker.stream == stream));
+            let kernels = run.fold(kernels, |sum, marker| sum + marker.kernels);
+            stream.inspect(|&stream| Count::of(self.device, stream).remove(kernels));
+        }
         let fired = markers.pending.drain(..count as usize);
         let own = fired.filter(|marker| !marker.is_lent);
         markers.spare.extend(own.map(|marker| marker.event));
@@ -398,13 +470,6 @@ impl Progress {
         drop(guard);
         drop(streams);
     }
-}
-
-/// A number that no other living thread has.
-#[inline(always)]
-fn this_thread() -> usize {
-    thread_local!(static BYTE: u8 = const { 0 });
-    BYTE.with(|byte| std::ptr::from_ref(byte).addr())
 }
 
 /// Bisects `len` events that fire in order, trying the last one first.

@@ -4,10 +4,13 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::os::variable::{self, parse_switch};
 use crate::types::error::{Origin, Result};
 use crate::types::paths::AllReducePath;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+const READING: &str = "reading the environment";
+const DURATIONS: &str = "seconds (`90`, `2.5`), a duration (`30s`, `10m`, `1h`), or `off`";
 
 /// What happens when the deadline passes while the program is not in one of this crate's waits.
 ///
@@ -38,6 +41,8 @@ pub(crate) struct Choices {
     pub history_dir: Option<PathBuf>,
     pub history_on_signal: Option<bool>,
     pub profile_dir: Option<PathBuf>,
+    pub sigterm_after: Option<Option<Duration>>,
+    pub sigkill_after: Option<Option<Duration>>,
     pub nonblocking: bool,
     pub low_latency: Option<bool>,
     pub reproducible: Option<bool>,
@@ -92,9 +97,20 @@ impl fmt::Display for SumSettings {
 
 impl Choices {
     pub(crate) fn timeout(&self) -> Result<Option<Duration>> {
-        let expected = "seconds (`90`, `2.5`), a duration (`30s`, `10m`, `1h`), or `off`";
-        let timeout = chosen_or(self.timeout, "NCCL_RS_TIMEOUT", expected, parse_timeout)?;
+        let timeout = chosen_or(self.timeout, "NCCL_RS_TIMEOUT", DURATIONS, parse_timeout)?;
         Ok(finite(timeout.unwrap_or(Some(DEFAULT_TIMEOUT))))
+    }
+
+    /// Until the other processes get SIGTERM, and then SIGKILL.
+    pub(crate) fn delays_after_failure(&self) -> Result<[Option<Duration>; 2]> {
+        let delay = |chosen, name, seconds| {
+            let delay = chosen_or(chosen, name, DURATIONS, parse_delay)?;
+            Result::<_>::Ok(delay.unwrap_or(Some(Duration::from_secs(seconds))))
+        };
+        Ok([
+            delay(self.sigterm_after, "NCCL_RS_SIGTERM_AFTER", 1)?,
+            delay(self.sigkill_after, "NCCL_RS_SIGKILL_AFTER", 10)?,
+        ])
     }
 
     pub(crate) fn resolve(&self) -> Result<Settings> {
@@ -107,9 +123,9 @@ impl Choices {
             timeout,
             watchdog: timeout.map_or(Watchdog::Off, |_| watchdog.unwrap_or_default()),
             check,
-            history_dir: folder(&self.history_dir, "NCCL_RS_HISTORY_DIR"),
+            history_dir: folder(&self.history_dir, "NCCL_RS_HISTORY_DIR")?,
             history_on_signal: on_signal.unwrap_or(false),
-            profile_dir: folder(&self.profile_dir, "NCCL_RS_PROFILE"),
+            profile_dir: folder(&self.profile_dir, "NCCL_RS_PROFILE")?,
             nonblocking: self.nonblocking,
             sums: self.sums()?,
             axes: self.axes.clone(),
@@ -137,9 +153,11 @@ fn switch(chosen: Option<bool>, name: &str) -> Result<Option<bool>> {
     chosen_or(chosen, name, "`1` or `0`", parse_switch)
 }
 
-fn folder(chosen: &Option<PathBuf>, name: &str) -> Option<PathBuf> {
-    let named = || std::env::var_os(name).filter(|dir| !dir.is_empty());
-    chosen.clone().or_else(|| named().map(PathBuf::from))
+fn folder(chosen: &Option<PathBuf>, name: &str) -> Result<Option<PathBuf>> {
+    match chosen {
+        Some(_) => Ok(chosen.clone()),
+        None => variable::folder(name).map_err(|problem| Origin::new(READING).invalid(problem)),
+    }
 }
 
 fn parse_watchdog(text: &str) -> Option<Watchdog> {
@@ -147,7 +165,6 @@ fn parse_watchdog(text: &str) -> Option<Watchdog> {
         "exit" => Some(Watchdog::Exit),
         "abort" => Some(Watchdog::Abort),
         "report" => Some(Watchdog::Report),
-        "none" => Some(Watchdog::Off),
         other => parse_switch(other).map(|on| if on { Watchdog::Exit } else { Watchdog::Off }),
     }
 }
@@ -182,33 +199,22 @@ fn chosen_or<T>(
     if text.is_empty() {
         return Ok(None);
     }
-    let refusal = || {
-        Origin::new("reading the environment")
-            .invalid(format!("{name} is {raw:?}; set it to {expected}"))
-    };
+    let refusal =
+        || Origin::new(READING).invalid(format!("{name} is {raw:?}; set it to {expected}"));
     parse(&text).map(Some).ok_or_else(refusal)
 }
 
-fn parse_switch(text: &str) -> Option<bool> {
-    match text {
-        "1" | "true" | "yes" | "on" => Some(true),
-        "0" | "false" | "no" | "off" => Some(false),
-        _ => None,
-    }
+fn parse_timeout(text: &str) -> Option<Option<Duration>> {
+    parse_delay(text).map(|delay| delay.filter(|delay| !delay.is_zero()))
 }
 
-fn parse_timeout(text: &str) -> Option<Option<Duration>> {
-    if matches!(
-        text,
-        "off" | "none" | "never" | "inf" | "infinite" | "disabled" | "false" | "-1"
-    ) {
-        return Some(None);
+fn parse_delay(text: &str) -> Option<Option<Duration>> {
+    match text.parse() {
+        _ if matches!(text, "never" | "inf" | "infinite" | "-1") => Some(None),
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok().map(Some),
+        Err(_) if parse_switch(text) == Some(false) => Some(None),
+        Err(_) => humantime::parse_duration(text).ok().map(Some),
     }
-    let duration = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
-        Err(_) => humantime::parse_duration(text).ok()?,
-    };
-    Some((!duration.is_zero()).then_some(duration))
 }
 
 #[cfg(test)]
@@ -240,6 +246,26 @@ mod tests {
         for text in ["soon", "-5", "nan", "1,5", "1e99"] {
             assert_eq!(parse_timeout(text), None, "{text}");
         }
+    }
+
+    #[test]
+    fn folders_parse_as_people_type_them() {
+        let parse = |text: &str| variable::parse_folder("X", text.as_ref());
+        for text in [
+            "", " ", "0", "off", "OFF ", "false", "no", "None", "disabled",
+        ] {
+            assert_eq!(parse(text).unwrap(), None, "{text}");
+        }
+        let home = std::env::home_dir().unwrap();
+        for (text, folder) in [
+            ("./off", "./off".into()),
+            (" Runs\r", "Runs".into()),
+            ("~/a", home.join("a")),
+            ("~a", "~a".into()),
+        ] {
+            assert_eq!(parse(text).unwrap(), Some(folder));
+        }
+        assert!(parse("1").unwrap_err().contains("such as `./1`"));
     }
 
     #[test]

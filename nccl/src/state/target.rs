@@ -68,10 +68,23 @@ impl StreamTarget {
         (self.stream().is_capturing()).map_err(|error| state.origin(operation).cuda(error))
     }
 
+    /// For the steps of a recovery, which cannot tell a rank that is late from one that is lost.
+    pub(crate) fn require_deadline(&self, operation: &'static str) -> Result<()> {
+        match self.has_deadline {
+            true => Ok(()),
+            false => Err(self.state.origin(operation).invalid(
+                "it would wait for ever for a rank that is lost. Call it on the communicator itself, \
+                 not on `without_deadline()`",
+            )),
+        }
+    }
+
     pub(crate) fn refuse_capture(&self, operation: &'static str) -> Result<()> {
         if self.is_capturing(operation)? {
+            let origin = self.state.origin(operation);
             return Err(Error::Capturing {
-                origin: self.state.origin(operation),
+                origin,
+                involves_host: true,
             });
         }
         Ok(())

@@ -37,9 +37,9 @@ pub(super) fn stop_idling(state: &CommState) {
 }
 
 /// Ends a communicator whose last handle is dropped. NCCL's teardown waits for the host's other ranks,
-/// so it is left to itself if those wait for this rank on another communicator.
+/// so it is left to itself if those wait for a call of this rank's. Its error may be yet to be printed.
 pub(crate) fn drop_last_handle(state: &Arc<CommState>) {
-    let is_awaited = || state.channel.is_awaited_elsewhere();
+    let is_awaited = || state.channel.is_awaited();
     if std::thread::panicking() {
         begin_because(state, "it was dropped during a panic");
         return await_abort(state, is_awaited);

@@ -94,6 +94,15 @@ fn laggards(state: &CommState) -> Option<String> {
 }
 
 pub(crate) fn timeout(state: &CommState, operation: &'static str) -> Error {
+    describe_timeout(state, operation, state.progress.is_hurried())
+}
+
+/// Another thread's call has kept `operation` from starting.
+pub(super) fn timeout_behind_another(state: &CommState, operation: &'static str) -> Error {
+    describe_timeout(state, operation, true)
+}
+
+fn describe_timeout(state: &CommState, operation: &'static str, is_behind_another: bool) -> Error {
     let (records, _) = state.history.snapshot();
     let (stuck, position) = stuck_call(state, &records).unzip();
     let (is_stuck, position) = (stuck.is_some(), position.flatten());
@@ -124,6 +133,11 @@ pub(crate) fn timeout(state: &CommState, operation: &'static str) -> Error {
         );
     }
     lines.push("what to try:".into());
+    lines.extend(is_behind_another.then(|| {
+        "  - a call waited behind another thread's, and kept its own deadline. Give a thread that \
+         waits `without_deadline()` a communicator of its own"
+            .into()
+    }));
     lines.extend(
         advice(state, position.map(|position| &records[position]))
             .iter()
@@ -151,7 +165,7 @@ fn advice(state: &CommState, stuck: Option<&Record>) -> Vec<String> {
                 .into(),
         );
     }
-    if state.progress.is_program_launching() {
+    if state.progress.is_program_launching() || state.progress.awaits_peers() {
         advice.push(
             "if one thread drives several ranks, put their calls in one `nccl::group`".into(),
         );

@@ -10,26 +10,61 @@ use super::diagnosis;
 use super::locking::lock_handle;
 use crate::control::{FailureKind, Need};
 use crate::feature::Features;
-use crate::operations::signature::Kind;
 use crate::os::deadline::Deadline;
 use crate::os::helper;
 use crate::state::comm_state::{CommState, HandleGuard};
 use crate::state::health::Health;
+use crate::state::target::StreamTarget;
 use crate::types::error::{Error, Result};
+
+/// What a helper thread does, and how long to wait for it.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    pub operation: &'static str,
+    has_deadline: bool,
+    needs_all_ranks: bool,
+}
+
+impl Step {
+    pub(crate) fn new(operation: &'static str) -> Self {
+        Self {
+            operation,
+            has_deadline: true,
+            needs_all_ranks: false,
+        }
+    }
+
+    /// With the deadline of that handle.
+    pub(crate) fn of(target: &StreamTarget, operation: &'static str) -> Self {
+        Self {
+            has_deadline: target.has_deadline,
+            ..Self::new(operation)
+        }
+    }
+
+    /// It launches nothing, but waits in NCCL for every rank.
+    pub(crate) fn on_all_ranks(self) -> Self {
+        Self {
+            needs_all_ranks: true,
+            ..self
+        }
+    }
+}
 
 /// Runs `job`. If one of `states` dies or passes its deadline first, all are aborted and the job is
 /// left behind.
 pub(crate) fn on_helper<T: Send + 'static>(
     states: &[&Arc<CommState>],
-    operation: &'static str,
-    has_deadline: bool,
+    step: Step,
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    let Step {
+        operation,
+        has_deadline,
+        needs_all_ranks,
+    } = step;
     let timeouts = states.iter().filter_map(|state| state.timeout());
     let deadline = Deadline::after(timeouts.min().filter(|_| has_deadline));
-    let needs_all_ranks = [Kind::Split, Kind::Grow, Kind::Suspend, Kind::Resume]
-        .map(Kind::name)
-        .contains(&operation);
     let failure = || {
         states.iter().find_map(|state| {
             match needs_all_ranks {
@@ -66,14 +101,14 @@ pub(crate) fn on_helper<T: Send + 'static>(
 /// NCCL's workers write some results late, so `work` must not return before [`await_worker`] has.
 pub(crate) fn manage<T: Send + 'static>(
     state: &Arc<CommState>,
-    operation: &'static str,
+    step: Step,
     work: impl FnOnce(&Arc<CommState>, &mut HandleGuard<'_>) -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    let (operation, own) = (step.operation, Arc::clone(state));
     state.require_alive(operation)?;
-    let own = Arc::clone(state);
-    let outcome = on_helper(&[state], operation, true, move || {
+    let outcome = on_helper(&[state], step, move || {
         own.bind(operation)?;
-        let mut guard = lock_handle(&own, operation)?;
+        let mut guard = lock_handle(&own, operation, false)?;
         own.require_alive(operation)?;
         work(&own, &mut guard)
     });
@@ -104,7 +139,7 @@ pub(crate) fn revoke(state: &Arc<CommState>) -> Result<()> {
     const REVOKE: &str = "revoke";
     state.caller(REVOKE).require("ncclCommRevoke")?;
     mark_revoked(state, REVOKE)?;
-    manage(state, REVOKE, |state, guard| {
+    manage(state, Step::new(REVOKE), |state, guard| {
         let handle = state.handle(guard, REVOKE)?;
         if !state.health.revoke_in_nccl() {
             return state.require_alive(REVOKE);

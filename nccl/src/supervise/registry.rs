@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use crate::os::deadline::Deadline;
+use crate::os::exit;
 use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
 
@@ -17,6 +18,11 @@ pub(crate) fn add(state: &Arc<CommState>) {
     let mut all = lock(&ALL);
     all.retain(|other| other.strong_count() > 0);
     all.push(Arc::downgrade(state));
+    exit::skip_handlers_if(|| {
+        self::all()
+            .iter()
+            .any(|state| state.progress.is_launching())
+    });
 }
 
 pub(super) fn all() -> Vec<Arc<CommState>> {

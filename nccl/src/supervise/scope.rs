@@ -1,17 +1,33 @@
 //! The communicators of ranks that were spawned together, which fail together.
 //!
 //! A rank that returns an error drops its communicators on the way out, and closing one waits for
-//! the peers, who then fail too. So a dropped one is kept until the rank's outcome is known.
+//! the peers, who then fail too. So a dropped one is kept until the rank's outcome is known. So is
+//! registered memory, whose release waits for calls that may never end.
 
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use super::abort::{ABORT_TIMEOUT, abort_unasked};
 use super::close::stop_idling;
+use super::polling;
 use super::wait::Wait;
+use crate::os::backoff::Backoff;
 use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
 use crate::state::health::HealthCell;
 use crate::types::error::{Error, Origin, Result};
+
+const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// The scopes that have been aborted, each with its first failure.
+static FAILED: Mutex<Vec<(Weak<Scope>, String)>> = Mutex::new(Vec::new());
+
+/// Of a spawned rank, if the program has yet to be given it.
+pub(super) fn first_failure() -> Option<String> {
+    let failed = lock(&FAILED);
+    let open = failed.iter().find(|(scope, _)| scope.strong_count() > 0);
+    open.map(|(_, text)| text.clone())
+}
 
 /// A communicator's place in a scope. Outside one it is empty.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +47,8 @@ pub(crate) struct Scope {
 struct Members {
     all: Vec<Member>,
     abort: Option<Error>,
+    /// Releases that have been put off, by world rank.
+    releases: Vec<(usize, Box<dyn FnOnce() + Send>)>,
 }
 
 struct Member {
@@ -94,6 +112,36 @@ impl Scope {
         }
     }
 
+    /// Runs `release` once the communicator's calls have finished, but does not wait for calls that
+    /// stand still.
+    pub(crate) fn release_after_calls(
+        &self,
+        state: &CommState,
+        release: impl FnOnce() + Send + 'static,
+    ) {
+        let (progress, backoff) = (&state.progress, Backoff::spinning());
+        let is_running = || {
+            polling::refresh(state).is_ok()
+                && progress.has_marked_calls()
+                && state.health.is_ready()
+        };
+        while !std::thread::panicking() && !progress.may_idle() && is_running() {
+            if progress.stalled_for() >= Some(RELEASE_TIMEOUT) {
+                return (lock(&self.members).releases)
+                    .push((state.world_rank(), Box::new(release)));
+            }
+            backoff.pause();
+        }
+        release();
+    }
+
+    /// Runs a rank's releases that were put off. They wait for its calls.
+    pub(crate) fn release_dropped(&self, world_rank: usize) {
+        let is_own = |(rank, _): &mut (usize, _)| *rank == world_rank;
+        let own = Vec::from_iter(lock(&self.members).releases.extract_if(.., is_own));
+        own.into_iter().for_each(|(_, release)| release());
+    }
+
     /// The rank ends this communicator itself, and sees how that goes.
     pub(crate) fn leave(&self, state: &CommState) {
         let mut members = lock(&self.members);
@@ -153,7 +201,19 @@ impl Scope {
     }
 
     pub(crate) fn close_dropped(&self, world_rank: usize) {
+        self.release_dropped(world_rank);
         self.close(|member| member.world_rank == world_rank);
+    }
+
+    /// Whether a thread is in a launch that has not returned since the abort.
+    pub(crate) fn is_blocked(&self) -> bool {
+        let states = Vec::from_iter(
+            lock(&self.members)
+                .all
+                .iter()
+                .filter_map(|it| it.state.upgrade()),
+        );
+        (states.iter()).any(|state| state.progress.is_program_launching())
     }
 
     /// The order is that of making, reversed, and so the same on all ranks.
@@ -166,7 +226,14 @@ impl Scope {
     }
 
     /// Aborts every communicator, and any that is made later.
-    pub(crate) fn abort(&self, by: usize, reason: &str) {
+    pub(crate) fn abort(self: &Arc<Self>, by: usize, reason: &str) {
+        let mut failed = lock(&FAILED);
+        failed.retain(|(scope, _)| scope.strong_count() > 0);
+        failed.push((
+            Arc::downgrade(self),
+            format!("rank {by} failed first: {reason}"),
+        ));
+        drop(failed);
         let reason = reason.to_owned();
         let mut members = lock(&self.members);
         let cause = (members.abort.get_or_insert(Error::Aborted { by, reason })).clone();
@@ -178,5 +245,13 @@ impl Scope {
         );
         drop(members);
         abort_unasked(&Vec::from_iter(&states), cause, ABORT_TIMEOUT);
+    }
+}
+
+impl Drop for Scope {
+    /// A thread that a rank started can drop memory after that rank has returned.
+    fn drop(&mut self) {
+        let releases = std::mem::take(&mut lock(&self.members).releases);
+        releases.into_iter().for_each(|(_, release)| release());
     }
 }

@@ -12,7 +12,7 @@ use crate::os::backoff::Backoff;
 use crate::os::clock::Moment;
 use crate::os::deadline::Deadline;
 use crate::os::mutex::lock;
-use crate::state::comm_state::CommState;
+use crate::state::comm_state::{CommState, Link};
 use crate::state::health::{Health, Teardown};
 use crate::state::settings::Watchdog;
 use crate::state::target::StreamTarget;
@@ -172,6 +172,15 @@ impl Wait {
         }
     }
 
+    /// Answers for nothing, but fails as any wait does.
+    pub(super) fn for_marker(state: &Arc<CommState>, marker: u64, operation: &'static str) -> Self {
+        Self {
+            marker,
+            covers: Covers::Markers,
+            ..Self::for_calls(state, operation)
+        }
+    }
+
     /// It is 0 until the confirmation has begun.
     pub(super) fn confirmation(&self) -> u64 {
         self.confirmation.load(Ordering::Relaxed)
@@ -184,11 +193,7 @@ impl Wait {
         confirmation: u64,
         refreshed: DriverResult<()>,
     ) -> bool {
-        let wait = Self {
-            marker,
-            covers: Covers::Markers,
-            ..Self::for_calls(state, "completion")
-        };
+        let wait = Self::for_marker(state, marker, "completion");
         wait.judge(refreshed).map_or(true, |has_fired| {
             has_fired && state.channel.has_confirmed(confirmation)
         })
@@ -215,7 +220,7 @@ impl Wait {
                 }
                 next_check = backoff.waited() + FAILURE_INTERVAL;
             }
-            if self.confirmation() == 0 {
+            if channel.has_confirmed(self.confirmation()) {
                 backoff.pause();
             }
         }
@@ -246,8 +251,9 @@ impl Wait {
         }
         check_health(state, operation).map_err(fatal)?;
         refreshed.map_err(|error| fatal(state.origin(operation).cuda(error)))?;
-        let others = self.check_linked(is_right && self.covers != Covers::Markers)?;
-        if is_right {
+        let (others, do_all_agree) =
+            self.check_linked(is_right && self.covers != Covers::Markers)?;
+        if is_right && do_all_agree {
             return Ok(true);
         }
         if has_finished {
@@ -281,20 +287,44 @@ impl Wait {
             || matches!(state.health.get(), Health::Closed { .. })
     }
 
-    /// The work is right only if the communicators that it is linked to are healthy. Returns those.
-    fn check_linked(&self, has_finished: bool) -> Result<Vec<Arc<CommState>>, Failure> {
+    /// The work is right only if the communicators that it is linked to are healthy. Returns those,
+    /// and whether they have confirmed it.
+    fn check_linked(&self, has_finished: bool) -> Result<(Vec<Arc<CommState>>, bool), Failure> {
         let links = lock(&self.state.linked).clone();
-        let others = Vec::from_iter(links.into_iter().map(|(other, _)| other));
+        let others = Vec::from_iter(links.iter().map(|link| Arc::clone(&link.other)));
         for other in &others {
             if let Err(error) = check_health(other, self.operation) {
                 let states = [Arc::clone(&self.state), Arc::clone(other)].into();
                 return Err(Failure { error, states });
             }
         }
-        if has_finished && !others.is_empty() {
-            lock(&self.state.linked).retain(|(_, marker)| *marker > self.marker);
+        for link in links
+            .iter()
+            .filter(|it| has_finished && it.marker <= self.marker)
+        {
+            if !self.has_confirmed_other(link) {
+                return Ok((others, false));
+            }
+            // The wait has vouched for the replay on both.
+            let is =
+                |it: &Link, state, marker| Arc::ptr_eq(&it.other, state) && it.marker == marker;
+            lock(&self.state.linked).retain(|it| !is(it, &link.other, link.marker));
+            lock(&link.other.linked).retain(|it| !is(it, &self.state, link.other_marker));
         }
-        Ok(others)
+        Ok((others, true))
+    }
+
+    /// Whether the other communicator's part of the replay no longer counts as work that a cancel spoils.
+    fn has_confirmed_other(&self, link: &Link) -> bool {
+        let CommState {
+            progress, channel, ..
+        } = &*link.other;
+        let _ = polling::refresh(&link.other);
+        // Its marker follows the replay at once, unless a wait on another stream stands before it.
+        match progress.has_passed(link.other_marker) {
+            true => channel.confirm(&link.confirmation, false, || progress.unfinished()),
+            false => progress.stalled_for() >= Some(HELD_UP),
+        }
     }
 }
 
@@ -315,7 +345,7 @@ fn overdue_on_same_gpu(state: &Arc<CommState>) -> Vec<Arc<CommState>> {
 }
 
 /// Every known reason to distrust the communicator's results.
-fn check_health(state: &CommState, operation: &'static str) -> Result<()> {
+pub(super) fn check_health(state: &CommState, operation: &'static str) -> Result<()> {
     let (failure, origin) = (state.channel.failure(), state.origin(operation));
     if let Some(failure) = failure
         .as_ref()

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::abort::{self, abort_unasked};
 use super::registry::{self, REACTION_TIME};
-use super::{diagnosis, history_file};
+use super::{diagnosis, history_file, scope};
 use crate::control::FailureKind;
 use crate::os::{exit, helper};
 use crate::state::comm_state::CommState;
@@ -80,7 +80,9 @@ fn act(state: &Arc<CommState>) {
     let earlier = (state.health.get().failure())
         .filter(|_| matches!(error, Error::Timeout { .. }))
         .map_or_else(String::new, |cause| format!("\n  earlier: {cause}"));
-    let message = format!("nccl: {error}{earlier}\n  The program {place}, so {consequence}.\n");
+    let first = scope::first_failure().map_or_else(String::new, |text| format!("\n  {text}"));
+    let message =
+        format!("nccl: {error}{earlier}{first}\n  The program {place}, so {consequence}.\n");
     // The stuck thread may hold the lock of the logger, stderr may be a full pipe, and a disk may hang.
     let (own, again) = (Arc::clone(state), Arc::clone(state));
     let last_words = (action == Watchdog::Exit).then(|| error.clone());
@@ -89,7 +91,11 @@ fn act(state: &Arc<CommState>) {
         report(&own, &message)
     });
     match action {
-        Watchdog::Exit => exit::immediately(EXIT_STATUS),
+        Watchdog::Exit => {
+            // Flushing can block.
+            helper::attempt(REACTION_TIME, exit::leave_if_exiting);
+            exit::immediately(EXIT_STATUS)
+        }
         Watchdog::Abort => helper::attempt(REACTION_TIME, move || {
             _ = abort_unasked(&[&again], error, Duration::ZERO)
         }),

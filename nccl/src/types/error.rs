@@ -229,13 +229,13 @@ pub enum Error {
     },
 
     /// The stream is being captured into a CUDA graph.
-    #[error(
-        "{origin}: the stream is capturing a CUDA graph, which could outlive the buffers. Make \
-         the call outside the capture, or record it with `Graph::record` or through \
-         `Comm::allow_capture`"
-    )]
+    #[error("{origin}: {}", why_not_captured(*involves_host))]
     #[non_exhaustive]
-    Capturing { origin: Origin },
+    Capturing {
+        origin: Origin,
+        /// The call involves the host, so no graph can hold it.
+        involves_host: bool,
+    },
 
     /// Any other bad argument or environment variable.
     #[error("{origin}: {problem}")]
@@ -364,6 +364,19 @@ impl Error {
         Self::System {
             action: action.into(),
             cause: Arc::new(cause),
+        }
+    }
+}
+
+fn why_not_captured(involves_host: bool) -> &'static str {
+    match involves_host {
+        true => {
+            "the stream is capturing a CUDA graph, which cannot hold a call that involves the host. Make \
+             the call before or after that, or keep its values in a buffer on the GPU"
+        }
+        false => {
+            "the stream is capturing a CUDA graph, which could outlive the buffers. Make the call \
+             outside the capture, or record it with `Graph::record` or through `Comm::allow_capture`"
         }
     }
 }

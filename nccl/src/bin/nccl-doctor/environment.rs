@@ -11,6 +11,8 @@ use super::report::{Check, counted};
 
 #[path = "../../os/folder.rs"]
 mod folder;
+#[path = "../../os/variable.rs"]
+mod variable;
 
 /// Settings that are often left behind: the name, the value that matters (or any), and its cost.
 const COSTLY: [(&str, Option<&str>, &str); 7] = [
@@ -113,10 +115,13 @@ pub fn settings() -> Check {
         Err(error) => check.problem(error, "correct it, or unset it"),
     };
     for name in ["NCCL_RS_HISTORY_DIR", "NCCL_RS_PROFILE"] {
-        if let Some(dir) = value(name)
-            && let Err(error) = folder::check_writable(dir.as_ref())
+        if let Ok(Some(dir)) = variable::folder(name)
+            && let Err(error) = folder::check_writable(&dir)
         {
-            let message = format!("{name} is {dir}, which cannot be written: {error}");
+            let message = format!(
+                "{name} is {}, which cannot be written: {error}",
+                dir.display()
+            );
             check = check.problem(message, "name a folder that this user can write to");
         }
     }

@@ -119,11 +119,7 @@ pub fn connect_and_launch(batches: Vec<(Arc<Comm>, Batch)>) -> Result {
 }
 
 fn take_connections_memory(comm: &Comm, batch: &Batch) -> Result {
-    let is_messages = |issued: &Issued| match &issued.operation {
-        Operation::Collective(collective) => (["ncclAlltoAll", "ncclGather", "ncclScatter"].iter())
-            .any(|function| collective.arguments.function.starts_with(function)),
-        other => matches!(other, Operation::Send { .. } | Operation::Recv { .. }),
-    };
+    let is_messages = |issued: &Issued| issued.operation.is_made_of_messages();
     if batch.iter().any(is_messages) && !std::mem::replace(&mut comm.state().has_messaged, true) {
         return heap::take(comm.device, SETTINGS.connections_bytes)
             .or_else(|_| refuse(Status::CUDA_ERROR, "out of memory for the connections"));

@@ -102,13 +102,45 @@ impl Operation {
         }
     }
 
+    pub fn is_made_of_messages(&self) -> bool {
+        match self {
+            Self::Collective(collective) => matches!(
+                collective.arguments.function,
+                "ncclAlltoAll" | "ncclGather" | "ncclScatter"
+            ),
+            other => matches!(other, Self::Send { .. } | Self::Recv { .. }),
+        }
+    }
+
     /// The peers that this needs a connection to, with the tags of the request and its answer.
     pub fn connections(&self, comm: &Comm) -> Vec<(usize, [u64; 2])> {
         let [ring, sender, receiver, signals] = [0, 1, 2, 3].map(|role| tag("connect", &[role]));
+        let end = |peer, is_send| match is_send {
+            true => (peer, [sender, receiver]),
+            false => (peer, [receiver, sender]),
+        };
         match *self {
+            Self::Collective(Collective {
+                arguments: Arguments { function, root, .. },
+                ..
+            }) if self.is_made_of_messages() && !super::hardware::uses_copy_engines(comm, self) => {
+                let sends = |from, to| match function {
+                    "ncclGather" => to == root,
+                    "ncclScatter" => from == root,
+                    _ => true,
+                };
+                let own = comm.rank();
+                let ends = |peer| {
+                    [
+                        sends(own, peer).then(|| end(peer, true)),
+                        sends(peer, own).then(|| end(peer, false)),
+                    ]
+                };
+                (0..comm.size()).flat_map(ends).flatten().collect()
+            }
             Self::Collective(_) => (0..comm.size()).map(|peer| (peer, [ring, ring])).collect(),
-            Self::Send { peer, .. } => vec![(peer, [sender, receiver])],
-            Self::Recv { peer, .. } => vec![(peer, [receiver, sender])],
+            Self::Send { peer, .. } => vec![end(peer, true)],
+            Self::Recv { peer, .. } => vec![end(peer, false)],
             _ if faults::FIRST_SIGNAL_WAITS.is_present() => {
                 Vec::from_iter((0..comm.size()).map(|peer| (peer, [signals, signals])))
             }
