@@ -8,7 +8,7 @@ use nccl_harness::Result;
 use nccl_harness::fixture::assert_says;
 
 use crate::logs;
-use crate::member::{DEADLINE, Member, cause};
+use crate::member::{DEADLINE, Member, cause, is_a_timeout};
 
 /// More than NCCL buffers between two ranks, so that a send cannot finish without its receive.
 const LARGE: usize = 64 << 20;
@@ -142,6 +142,17 @@ pub fn both_send_first_when_connected(member: &mut Member) -> Result {
         error.as_ref(),
         &["stuck call: #2 send(", "`send_recv`"],
     );
+    Ok(())
+}
+
+/// The last rank is absent, and the others never wait.
+pub fn a_call_far_ahead_times_out(member: &mut Member) -> Result {
+    let comm = member.join()?;
+    if !member.is_last() {
+        let error = member.fails(|member| (0..2000).try_for_each(|_| member.launch(&comm)));
+        assert!(is_a_timeout(&error), "{error}");
+    }
+    member.barrier();
     Ok(())
 }
 

@@ -2,13 +2,15 @@
 //!
 //! These scenarios leave that thread behind, so they have a series of their own.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nccl::ReduceOp::Sum;
-use nccl::cudarc::driver::CudaSlice;
+use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use nccl::cudarc::driver::{CudaSlice, result};
 use nccl::{Comm, Error, Watchdog};
 use nccl_harness::Result;
 
@@ -139,6 +141,21 @@ pub fn a_wait_times_out_behind_a_full_queue_without_the_watchdog(member: &mut Me
     wait_behind_a_full_queue(member, Watchdog::Off)
 }
 
+/// Launches of the program's own, which take room in the queue that this crate does not count.
+fn own_launches(member: &Member) -> Result<impl Fn() -> bool + Send + use<>> {
+    let (side, stream) = (member.side_stream()?, member.stream.clone());
+    let word = side.alloc_zeros::<u32>(1)?.leak();
+    side.synchronize()?;
+    side.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+    // SAFETY: the word is never freed.
+    unsafe { result::memset_d8_async(word, 0, 4, side.cu_stream()) }?;
+    let graph = side
+        .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?;
+    let graph = ManuallyDrop::new(graph.ok_or("no graph")?).cu_graph_exec() as usize;
+    // SAFETY: the graph is never destroyed.
+    Ok(move || unsafe { result::graph::launch(graph as _, stream.cu_stream()) }.is_ok())
+}
+
 /// The last rank is absent. Rank 0 begins its wait before its queue is full, and rank 1 afterwards.
 /// Both processes then end, since their kernels can never be cancelled.
 fn wait_behind_a_full_queue(member: &mut Member, watchdog: Watchdog) -> Result {
@@ -152,10 +169,11 @@ fn wait_behind_a_full_queue(member: &mut Member, watchdog: Watchdog) -> Result {
     let mut buffer = member.stream.alloc_zeros::<u32>(member.output.len())?;
     let launched = Arc::new(AtomicUsize::new(0));
     let (handle, counter) = (comm.on(&member.stream), launched.clone());
+    let launch_own = own_launches(member)?;
     comm.all_reduce_in_place(&mut buffer, Sum)?;
     thread::spawn(move || {
         pause(if waits_first { 300 } else { 0 });
-        while handle.all_reduce_in_place(&mut buffer, Sum).is_ok() {
+        while handle.all_reduce_in_place(&mut buffer, Sum).is_ok() && launch_own() {
             counter.fetch_add(1, Ordering::Relaxed);
         }
     });

@@ -74,6 +74,7 @@ fn main() -> std::process::ExitCode {
             absence::a_rank_panics,
             absence::both_send_first_when_connected,
             absence::both_send_first_when_unconnected,
+            absence::a_call_far_ahead_times_out,
             absence::a_rank_never_arrives,
         ];
         Series::new("absence", placement, scenarios).register(&mut suite);

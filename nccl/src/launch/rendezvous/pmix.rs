@@ -1,6 +1,7 @@
 //! Meeting through PMIx, the channel of Open MPI and of `srun --mpi=pmix`.
 
 use std::io;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::launcher_channel::{ANSWER_LIMIT, Channel, Exchange, Heard, Session};
@@ -10,6 +11,7 @@ use crate::launch::variables::Variables;
 use crate::net::os::with_deadline;
 use crate::net::pmix::{Client, OVERRIDE};
 use crate::os::deadline::Deadline;
+use crate::os::variable::expand_home;
 use crate::types::error::Result;
 use crate::types::launch_error::{LaunchError, MissingRanks};
 use crate::types::unique_id::UniqueId;
@@ -40,7 +42,10 @@ impl PmixRendezvous {
         // The server would take a child for the rank itself, and confuse their fences.
         Claim::of(["PMIX_NAMESPACE", "PMIX_RANK"].map(|name| variables.get(name))).take()?;
         let connect = move || {
-            let client = Client::connect(variables.get(OVERRIDE))?;
+            let library = variables
+                .get(OVERRIDE)
+                .map(|path| expand_home(path.as_ref()));
+            let client = Client::connect(library.as_deref().and_then(Path::to_str))?;
             let rank_and_size = (client.rank(), client.size);
             Ok((Arc::new(client), rank_and_size))
         };
