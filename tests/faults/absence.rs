@@ -149,7 +149,9 @@ pub fn both_send_first_when_connected(member: &mut Member) -> Result {
 pub fn a_call_far_ahead_times_out(member: &mut Member) -> Result {
     let comm = member.join()?;
     if !member.is_last() {
-        let error = member.fails(|member| (0..2000).try_for_each(|_| member.launch(&comm)));
+        let sum =
+            |member: &mut Member| comm.all_reduce_in_place(&mut member.output, nccl::ReduceOp::Sum);
+        let error = member.fails(|member| (0..2000).try_for_each(|_| sum(member)));
         assert!(is_a_timeout(&error), "{error}");
     }
     member.barrier();

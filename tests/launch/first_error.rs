@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use nccl::ReduceOp::Sum;
-use nccl::{Comm, MemoryKind, Version};
+use nccl::{AllReduce, Comm, Graph, MemoryKind, Version};
 use nccl_harness::{Result, Suite};
 
 use crate::job::Job;
@@ -31,7 +31,11 @@ pub fn register(suite: &mut Suite) {
     for name in [
         "behind_many_calls",
         "behind_many_calls_on_two_communicators",
+        "behind_many_large_calls",
         "behind_many_fused_calls",
+        "behind_many_groups",
+        "behind_many_staged_calls",
+        "behind_many_replays",
         "in_a_first_message",
         "in_a_first_ring",
         "in_a_first_all_to_all",
@@ -86,8 +90,29 @@ pub fn run(name: &str) -> Result {
             .collect::<std::result::Result<Vec<_>, _>>()?;
         // While ranks share a GPU, each allocation and first launch must come before any is stuck.
         let mut registered = comm.alloc::<i32>(RANKS, MemoryKind::Registered)?;
+        let mut large =
+            stream.alloc_zeros::<i32>(if nccl_emulator::has_gpu() { 4 << 20 } else { 1 })?;
+        let mut graph = Graph::new(&comm, alloc()?);
         all_are_ready.wait();
-        comm.all_reduce_fused(&mut list, Sum)?;
+        if name.ends_with("replays") {
+            graph.record(|recorder, mut x| {
+                (0..8).try_for_each(|_| recorder.all_reduce_in_place(&mut x, Sum))
+            })?;
+        }
+        let mut many_calls = |either: &Comm| match name.rsplit_once("many_").map(|it| it.1) {
+            Some("calls") => comm.all_reduce_in_place(&mut x, Sum),
+            Some("calls_on_two_communicators") => either.all_reduce_in_place(&mut x, Sum),
+            Some("large_calls") => comm.all_reduce_in_place(&mut large, Sum),
+            Some("fused_calls") => comm.all_reduce_fused(&mut list, Sum),
+            Some("groups") => nccl::group(|group| {
+                (list.iter_mut()).try_for_each(|it| group.add(&comm, AllReduce::in_place(it, Sum)))
+            }),
+            Some("staged_calls") => comm.all_to_all_in_place(&mut x),
+            Some("replays") => graph.replay(),
+            _ => Ok(()),
+        };
+        all_are_ready.wait();
+        many_calls(&comm)?;
         if name == "with_a_registered_buffer" {
             comm.connect()?;
         }
@@ -116,15 +141,8 @@ pub fn run(name: &str) -> Result {
             return Err::<(), Error>("bad batch".into());
         }
         match name.trim_start_matches("exit_") {
-            "behind_many_calls" => {
-                (0..3000).try_for_each(|_| comm.all_reduce_in_place(&mut x, Sum))?
-            }
-            "behind_many_calls_on_two_communicators" => {
-                ([&comm, &other].into_iter().cycle().take(3000))
-                    .try_for_each(|it| it.all_reduce_in_place(&mut x, Sum))?
-            }
-            "behind_many_fused_calls" => {
-                (0..3000).try_for_each(|_| comm.all_reduce_fused(&mut list, Sum))?
+            many if many.starts_with("behind_many") => {
+                (0..3000).try_for_each(|turn| many_calls([&comm, &other][turn % 2]))?
             }
             "in_a_first_message" => comm.recv(&mut x, 0)?,
             "in_a_first_ring" => comm.send_recv(&y, &mut x, (rank + 1) % RANKS, rank - 1)?,

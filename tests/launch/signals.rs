@@ -61,7 +61,8 @@ pub fn run(name: &str) -> Result {
         if comm.rank() == 1 {
             std::process::exit(3);
         }
-        sleep(Duration::from_secs(4));
+        let seconds = std::env::var("SAVE_SECONDS").map_or(Ok(3), |text| text.parse())?;
+        sleep(Duration::from_secs(seconds));
         println!(
             "saved after {} signal",
             COUNTS.iter().map(|it| it.load(SeqCst)).sum::<usize>()
@@ -76,7 +77,9 @@ fn start(name: impl std::fmt::Display, variables: &str) -> Result<Job> {
 }
 
 fn ranks_save(signal: i32, is_to_all: bool) -> Result {
-    let job = start(signal, NO_TIME)?;
+    // One save outlasts the default schedule.
+    let is_long = signal == SIGTERM && !is_to_all;
+    let job = start(signal, if is_long { "SAVE_SECONDS=12" } else { NO_TIME })?;
     send(
         if is_to_all {
             job.id().wrapping_neg()

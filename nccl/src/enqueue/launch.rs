@@ -11,7 +11,7 @@ use super::buffers::BufferGuard;
 use super::check::check;
 use super::connect::NewConnections;
 use super::failure::Failure;
-use super::issue::{Issue, rounds};
+use super::issue::Issue;
 use super::mark::MarkGuard;
 use super::order::{forget_refused, order};
 use crate::feature::entry::{Entry, StreamBatch};
@@ -53,7 +53,7 @@ fn stages<'e>(
 
     // A panic drops these from last to first, which takes the last two stages all the same.
     let mut buffers = BufferGuard::new(batches, entries[0].is_on_helper);
-    let marks = MarkGuard::new(batches, joined, rounds(entries));
+    let marks = MarkGuard::new(batches, joined);
     let (mut temporaries, mut spans) = (Temporaries::default(), SmallVec::new());
 
     // SAFETY: the entries are borrowed until the release, which follows the copies back.

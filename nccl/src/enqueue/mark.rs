@@ -4,24 +4,24 @@ use super::check::bind;
 use super::failure::wait_for_streams;
 use crate::feature::Joined;
 use crate::feature::entry::{Marker, StreamBatch};
-use crate::ffi::module::launched_kernels;
+use crate::ffi::queue;
 use crate::types::error::{Error, Result};
 
 /// Places the markers however the launch ends. Their handles are locked.
 pub(super) struct MarkGuard<'l, 'e> {
     batches: &'l [StreamBatch<'e>],
     joined: Joined,
-    /// How many kernels NCCL launches in each stream, and how many of ours the thread had launched.
-    kernels: (usize, usize),
+    /// The places in the queues that this thread had taken before the launch.
+    taken: usize,
 }
 
 impl<'l, 'e> MarkGuard<'l, 'e> {
     #[inline(always)]
-    pub(super) fn new(batches: &'l [StreamBatch<'e>], joined: Joined, rounds: usize) -> Self {
+    pub(super) fn new(batches: &'l [StreamBatch<'e>], joined: Joined) -> Self {
         Self {
             batches,
             joined,
-            kernels: (rounds, launched_kernels()),
+            taken: queue::taken(),
         }
     }
 
@@ -33,13 +33,10 @@ impl<'l, 'e> MarkGuard<'l, 'e> {
 
     #[inline(always)]
     fn mark_all(&self, has_launched: bool) -> Result<(), Box<Error>> {
-        let own = launched_kernels().wrapping_sub(self.kernels.1);
-        let (own, mut outcome) = (own.div_ceil(self.batches.len()), Ok(()));
+        let places = (queue::taken().wrapping_sub(self.taken)).div_ceil(self.batches.len());
+        let mut outcome = Ok(());
         for batch in self.batches.iter().filter(|batch| !batch.is_capturing) {
-            // For one rank NCCL only copies, which takes no room.
-            let kernels =
-                own + self.kernels.0 * usize::from(batch.state().size > 1 || batch.is_replay);
-            let mut marker = Marker::new(batch, has_launched, kernels);
+            let mut marker = Marker::new(batch, has_launched, places);
             let mut placed = bind(self.batches, batch.target);
             if placed.is_ok() {
                 (self.joined.of(batch.state()).iter().rev())

@@ -155,18 +155,18 @@ pub(crate) struct Marker<'l, 'e> {
     pub batch: &'l StreamBatch<'e>,
     /// Whether any of the calls may have reached its stream.
     pub has_launched: bool,
-    kernels: usize,
+    places: usize,
     placed: Option<DriverResult<u64>>,
 }
 
 impl<'l, 'e> Marker<'l, 'e> {
     /// `batch` is not capturing. Its handle is locked, and its context current.
     #[inline(always)]
-    pub(crate) fn new(batch: &'l StreamBatch<'e>, has_launched: bool, kernels: usize) -> Self {
+    pub(crate) fn new(batch: &'l StreamBatch<'e>, has_launched: bool, places: usize) -> Self {
         Self {
             batch,
             has_launched,
-            kernels,
+            places,
             placed: None,
         }
     }
@@ -185,7 +185,7 @@ impl<'l, 'e> Marker<'l, 'e> {
         *(self.placed).insert(progress.mark_launch(
             target.stream(),
             &target.cudarc_stream,
-            (sequence, self.kernels),
+            (sequence, self.places),
             lent,
         ))
     }

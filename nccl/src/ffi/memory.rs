@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use cudarc::driver::{CudaContext, result, sys};
 
 use super::cuda::{DriverResult, Span, StreamRef, beside_captures};
+use super::queue;
 
 /// An allocation that is never freed.
 pub(crate) struct DeviceBytes {
@@ -75,6 +76,7 @@ pub(crate) unsafe fn download(
 /// # Safety
 /// When `stream` reaches this point, it may write `span`.
 pub(crate) unsafe fn zero(span: Span, stream: StreamRef<'_>) -> DriverResult<()> {
+    queue::take(1);
     // SAFETY: the caller vouches for the range.
     unsafe { result::memset_d8_async(span.address, 0, span.bytes, stream.raw()) }
 }
@@ -85,6 +87,7 @@ pub(crate) unsafe fn copy(to: Span, from: u64, stream: StreamRef<'_>) -> DriverR
     if to.bytes == 0 || to.address == from {
         return Ok(());
     }
+    queue::take(1);
     // SAFETY: the caller vouches for both ranges.
     unsafe { result::memcpy_dtod_async(to.address, from, to.bytes, stream.raw()) }
 }

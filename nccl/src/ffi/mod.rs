@@ -13,3 +13,4 @@ pub(crate) mod memory;
 pub(crate) mod module;
 pub(crate) mod nccl;
 pub(crate) mod pool;
+pub(crate) mod queue;

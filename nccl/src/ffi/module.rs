@@ -1,6 +1,5 @@
 //! Loading kernels, and launching them.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_void};
 use std::sync::{Arc, Mutex};
@@ -10,6 +9,7 @@ use once_cell::sync::OnceCell;
 
 use super::cuda::{DriverResult, StreamRef, beside_captures, bind};
 use super::early_launch::{AWAIT_LAST_KERNEL, EarlyLaunch, without_wait};
+use super::queue;
 use crate::os::mutex::lock;
 
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ impl Kernel {
         stream: StreamRef<'_>,
     ) -> DriverResult<()> {
         let (grid, block) = ([columns as u32, rows as u32, 1], [threads as u32, 1, 1]);
-        LAUNCHED.set(LAUNCHED.get().wrapping_add(1));
+        queue::take(1);
         let function = self.function as sys::CUfunction;
         // SAFETY: the function is still loaded, and the caller vouches for the rest.
         unsafe {
@@ -46,14 +46,6 @@ impl Kernel {
             }
         }
     }
-}
-
-thread_local!(static LAUNCHED: Cell<usize> = const { Cell::new(0) });
-
-/// How many of this crate's kernels this thread has launched. The number wraps.
-#[inline(always)]
-pub(crate) fn launched_kernels() -> usize {
-    LAUNCHED.get()
 }
 
 /// A kernel's parameter.

@@ -6,6 +6,7 @@ use cudarc::driver::CudaContext;
 
 use crate::ffi::cuda::{DriverResult, Span, StreamRef};
 use crate::ffi::module::{Kernel, Module, parameter};
+use crate::ffi::queue;
 use crate::scratch::stream_memory;
 
 static MODULE: Module<1> = Module::new(concat!(include_str!("pack.ptx"), "\0"), [c"nccl_rs_pack"]);
@@ -84,6 +85,7 @@ impl Packer {
             }
             let grid = (largest.div_ceil(TILE), buffers.len());
             let parameters = &mut [parameter(&table), parameter(&packed), parameter(&direction)];
+            queue::take(queue::for_parameters(size_of::<Table>()));
             // SAFETY: these are the kernel's parameters. It touches only the buffers, and the
             // scratch memory that they fit.
             unsafe { self.kernel.launch(grid, THREADS, parameters, stream) }?;

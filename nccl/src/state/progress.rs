@@ -38,8 +38,8 @@ struct Marker {
     sequence: Option<u64>,
     /// The launch's place among those of its GPU.
     ticket: u64,
-    /// How many its launch has put in the stream's queue.
-    kernels: usize,
+    /// What its launch has taken of the stream's queue.
+    places: usize,
     /// The thread that made it, if it has no deadline.
     idler: Option<usize>,
 }
@@ -294,13 +294,13 @@ impl Progress {
         })
     }
 
-    /// How many kernels `stream` holds as of the last refresh, and the marker of the first.
+    /// How many places it has taken in `stream` as of the last refresh, and the marker of the first.
     pub(crate) fn queued(&self, stream: StreamId) -> (usize, Option<u64>) {
         let markers = lock(&self.markers);
         let numbered = (markers.passed + 1..).zip(&markers.pending);
         let own = numbered.filter(|(_, marker)| marker.stream == Some(stream));
-        own.fold((0, None), |(kernels, first), (number, marker)| {
-            (kernels + marker.kernels, first.or(Some(number)))
+        own.fold((0, None), |(places, first), (number, marker)| {
+            (places + marker.places, first.or(Some(number)))
         })
     }
 
@@ -321,14 +321,14 @@ impl Progress {
         &self,
         stream: StreamRef<'_>,
         keep: &Arc<CudaStream>,
-        (sequence, kernels): (Option<u64>, usize),
+        (sequence, places): (Option<u64>, usize),
         lent: Option<&SharedEvent>,
     ) -> DriverResult<u64> {
         let event = match lent {
             Some(event) => event.get().record(stream).map(|()| event.clone())?,
             None => self.record(stream, RESERVE)?,
         };
-        Count::of(self.device, stream.id()).add(kernels);
+        Count::of(self.device, stream.id()).add(places);
         let (stream, mut markers) = (Some(stream.id()), lock(&self.markers));
         let number = markers.push(Marker {
             event,
@@ -336,7 +336,7 @@ impl Progress {
             stream,
             sequence,
             ticket: self.ticket.load(Ordering::Relaxed),
-            kernels,
+            places,
             idler: self.idler(self.has_deadline.load(Ordering::Relaxed)),
         });
         match (markers.streams.iter_mut()).find(|(kept, _)| Arc::ptr_eq(kept, keep)) {
@@ -373,7 +373,7 @@ impl Progress {
             stream: None,
             sequence: None,
             ticket: 0,
-            kernels: 0,
+            places: 0,
             idler: self.idler(has_deadline),
         };
         Ok(lock(&self.markers).push(marker))
@@ -452,13 +452,10 @@ impl Progress {
         let markers = &mut *guard;
         let count = marker.saturating_sub(markers.passed);
         let mut fired = markers.pending.range(..count as usize).peekable();
-        while let Some(&Marker {
-            stream, kernels, ..
-        }) = fired.next()
-        {
+        while let Some(&Marker { stream, places, .. }) = fired.next() {
             let run = std::iter::from_fn(|| fired.next_if(|marker| marker.stream == stream));
-            let kernels = run.fold(kernels, |sum, marker| sum + marker.kernels);
-            stream.inspect(|&stream| Count::of(self.device, stream).remove(kernels));
+            let places = run.fold(places, |sum, marker| sum + marker.places);
+            stream.inspect(|&stream| Count::of(self.device, stream).remove(places));
         }
         let fired = markers.pending.drain(..count as usize);
         let own = fired.filter(|marker| !marker.is_lent);

@@ -1,14 +1,14 @@
-//! How full a stream's queue is with this crate's kernels, whichever communicators launched them.
+//! How full a stream's queue is with this crate's work, whichever communicators launched it.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::ffi::cuda::StreamId;
 use crate::types::digest::mix;
 
-/// The driver blocks the launch after 1,021, where nothing can interrupt it. The rest is for the next call.
-pub(crate) const MOST_KERNELS: usize = 960;
+/// The driver blocks a launch after 1,021 places, where nothing can interrupt it. The rest is for the next call.
+pub(crate) const MOST_PLACES: usize = 960;
 
-/// At least the kernels that are not known to have finished. Two streams may share one.
+/// At least the places of the work that is not known to have finished. Two streams may share one.
 #[repr(align(128))]
 pub(crate) struct Count(AtomicUsize);
 
@@ -22,15 +22,15 @@ impl Count {
 
     #[inline(always)]
     pub(crate) fn may_be_full(&self) -> bool {
-        self.0.load(Ordering::Relaxed) >= MOST_KERNELS
+        self.0.load(Ordering::Relaxed) >= MOST_PLACES
     }
 
     #[inline(always)]
-    pub(super) fn add(&self, kernels: usize) {
-        self.0.fetch_add(kernels, Ordering::Relaxed);
+    pub(super) fn add(&self, places: usize) {
+        self.0.fetch_add(places, Ordering::Relaxed);
     }
 
-    pub(super) fn remove(&self, kernels: usize) {
-        self.0.fetch_sub(kernels, Ordering::Relaxed);
+    pub(super) fn remove(&self, places: usize) {
+        self.0.fetch_sub(places, Ordering::Relaxed);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::wait::Wait;
 use super::{polling, registry};
-use crate::state::queue::{Count, MOST_KERNELS};
+use crate::state::queue::{Count, MOST_PLACES};
 use crate::state::target::StreamTarget;
 use crate::types::error::Result;
 
@@ -21,8 +21,8 @@ fn await_oldest(target: &StreamTarget, operation: &'static str) -> Result<()> {
     let mut all = registry::all();
     all.retain(|other| other.context == state.context && other.progress.queued(stream).0 > 0);
     let is_full = || {
-        let kernels = all.iter().map(|other| other.progress.queued(stream).0);
-        kernels.sum::<usize>() >= MOST_KERNELS
+        let places = all.iter().map(|other| other.progress.queued(stream).0);
+        places.sum::<usize>() >= MOST_PLACES
     };
     if is_full() {
         // An error here surfaces in the wait.
