@@ -5,6 +5,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use nccl::ReduceOp::Sum;
+use nccl::cudarc::driver::CudaContext;
 use nccl::{AllReduce, Comm, Graph, MemoryKind, Version};
 use nccl_harness::{Result, Suite};
 
@@ -158,6 +159,9 @@ pub fn run(name: &str) -> Result {
         Ok(comm.synchronize()?)
     });
     let (error, took) = (outcome.unwrap_err(), failed.get().map(Instant::elapsed));
+    // The aborts go on in the background, and must leave the GPU usable.
+    sleep(Duration::from_secs(nccl_emulator::has_gpu().into()));
+    CudaContext::new(0)?.synchronize()?;
     println!(
         "{error} came back after {} ms",
         took.unwrap_or_default().as_millis()

@@ -24,10 +24,6 @@ use crate::types::error::{Error, Result};
 
 const INVALID_ARGUMENT: u32 = ncclResult_t::ncclInvalidArgument.0;
 
-/// NCCL passes a kernel its work as parameters: about so many bytes for each call, up to a limit.
-const CALL_BYTES: usize = 256;
-const MOST_PARAMETER_BYTES: usize = 4096;
-
 /// A launch whose handles are locked.
 pub(super) struct Issue<'l, 'e> {
     batches: &'l [StreamBatch<'e>],
@@ -106,32 +102,19 @@ impl<'l, 'e> Issue<'l, 'e> {
         let is_grouped = entries.len() > 1 || entries[0].plan.is_compound;
         // Before NCCL 2.24, a send or receive reports success while its worker has yet to launch.
         let has_worker = (self.batches.iter()).any(|batch| batch.state().params.has_worker);
+        // NCCL passes a group's work as parameters. For one rank it mostly launches nothing.
+        let is_large = is_grouped || entries[0].signature.is_made_of_messages();
+        let streams = self.batches.iter().filter(|batch| batch.state().size > 1);
+        let places = streams.count() << usize::from(is_large);
         let rounds = entries.iter().map(|entry| entry.plan.rounds).max();
         for round in 0..rounds.unwrap_or(1) {
-            self.take_places(entries, buffers);
+            queue::take(places);
             match self.call_nccl(entries, buffers, is_grouped, round) {
                 Ok(Status::Done) if !has_worker => {}
                 other => Issue::new(self.batches, self.locks).launch_result(other, is_grouped)?,
             }
         }
         Ok(())
-    }
-
-    /// Counts what NCCL's kernel takes of each stream's queue. For one rank it mostly launches none.
-    #[inline(always)]
-    fn take_places(&self, entries: &[Entry<'e, '_>], buffers: &[Span]) {
-        let (first, streams) = (&self.batches[0], self.batches.len());
-        let size = first.state().size;
-        let has_parts =
-            |entry: &Entry<'_, '_>| entry.plan.is_compound || entry.signature.is_made_of_messages();
-        let calls = match entries.iter().any(has_parts) {
-            true => buffers.len().max(entries.len() * size),
-            false => entries.len(),
-        };
-        if size > 1 || first.is_replay {
-            let bytes = (calls.div_ceil(streams) * CALL_BYTES).min(MOST_PARAMETER_BYTES);
-            queue::take(streams * (1 + queue::for_parameters(bytes)));
-        }
     }
 
     #[inline(always)]

@@ -123,6 +123,21 @@ impl OwnedComm {
         }
     }
 
+    /// As [`abort`](Self::abort), but NCCL frees nothing until `wait` has returned (NCCL 2.22.3).
+    pub(crate) fn abort_and_free_after(self, wait: impl FnOnce()) {
+        let caller = self.0.caller;
+        // SAFETY: this is the only copy, and the group is ended on this thread.
+        let abort = || unsafe {
+            call!(caller, ncclGroupStart())?;
+            let aborted = call!(caller, ncclCommAbort(self.0.raw));
+            wait();
+            aborted.and(call!(caller, ncclGroupEnd()))
+        };
+        if let Err(error) = exit::abort_or_leave(abort) {
+            log::warn!("{error}");
+        }
+    }
+
     /// NCCL frees nothing of a communicator that has failed: abort that.
     pub(crate) fn destroy(self) -> Result<()> {
         // SAFETY: this is the only copy.

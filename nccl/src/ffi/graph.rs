@@ -20,12 +20,14 @@ impl<'a> Capture<'a> {
     }
 
     pub(crate) fn finish(self) -> DriverResult<Executable> {
-        let mut executable = null_mut();
-        // SAFETY: the graph is alive, and `executable` is a handle to write to.
-        let instantiate =
-            |graph| unsafe { sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0) }.result();
+        let (mut executable, mut nodes) = (null_mut(), 0);
+        // SAFETY: the graph is alive, and the rest is there to write to.
+        let instantiate = |graph| unsafe {
+            sys::cuGraphGetNodes(graph, null_mut(), &mut nodes).result()?;
+            sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result()
+        };
         std::mem::ManuallyDrop::new(self).end(instantiate)?;
-        Ok(Executable(executable))
+        Ok(Executable(executable, places(nodes)))
     }
 
     fn end(&self, with_graph: impl FnOnce(sys::CUgraph) -> DriverResult<()>) -> DriverResult<()> {
@@ -44,8 +46,14 @@ impl Drop for Capture<'_> {
     }
 }
 
-/// A graph that can be launched. Its context must outlive it.
-pub(crate) struct Executable(sys::CUgraphExec);
+/// A stream's queue holds 28 launches of a small graph with NCCL's kernels, and 24 of one with 81 nodes.
+/// Larger ones are given more room, but always so that several launches fit.
+fn places(nodes: usize) -> usize {
+    (48 + nodes / 4).min(240)
+}
+
+/// A graph that can be launched, and its places in a queue. Its context must outlive it.
+pub(crate) struct Executable(sys::CUgraphExec, usize);
 
 // SAFETY: any one thread at a time may use a graph.
 unsafe impl Send for Executable {}
@@ -55,6 +63,7 @@ impl Executable {
     /// `stream` is a stream of the graph's context, and all that the graph refers to is valid until
     /// the stream has run it.
     pub(crate) unsafe fn launch(&mut self, stream: sys::CUstream) -> DriverResult<()> {
+        super::queue::take(self.1);
         // SAFETY: this value owns the graph, and the caller vouches for the rest.
         unsafe { result::graph::launch(self.0, stream) }
     }

@@ -1,13 +1,9 @@
-//! Counting the *places* that this crate's work takes in a stream's queue. A small kernel takes one.
+//! Counting the *places* that this crate's work takes in a stream's queue. A copy or a kernel
+//! takes one, and a kernel with some KiB of parameters up to two.
 
 use std::cell::Cell;
 
 thread_local!(static TAKEN: Cell<usize> = const { Cell::new(0) });
-
-/// How many more places a kernel takes for so many bytes of parameters.
-pub(crate) const fn for_parameters(bytes: usize) -> usize {
-    bytes / 768
-}
 
 #[inline(always)]
 pub(crate) fn take(places: usize) {

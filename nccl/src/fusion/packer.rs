@@ -85,7 +85,8 @@ impl Packer {
             }
             let grid = (largest.div_ceil(TILE), buffers.len());
             let parameters = &mut [parameter(&table), parameter(&packed), parameter(&direction)];
-            queue::take(queue::for_parameters(size_of::<Table>()));
+            // For the table.
+            queue::take(1);
             // SAFETY: these are the kernel's parameters. It touches only the buffers, and the
             // scratch memory that they fit.
             unsafe { self.kernel.launch(grid, THREADS, parameters, stream) }?;

@@ -1,9 +1,10 @@
 //! Where a communicator is in its life.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
+use crate::os::clock::Moment;
 use crate::os::deadline::Deadline;
 use crate::os::mutex::lock;
 use crate::types::error::{Error, Origin, Result};
@@ -67,6 +68,8 @@ impl Health {
 pub(crate) struct HealthCell {
     health: Mutex<Health>,
     changed: Condvar,
+    /// When the teardown began.
+    began: OnceLock<Moment>,
     /// Mirrors `health`, so that a call need not lock it.
     is_ready: AtomicBool,
 }
@@ -76,6 +79,7 @@ impl HealthCell {
         Self {
             health: Mutex::new(Health::Ready),
             changed: Condvar::new(),
+            began: OnceLock::new(),
             is_ready: AtomicBool::new(true),
         }
     }
@@ -131,12 +135,19 @@ impl HealthCell {
 
     /// Moves the teardown on from `from`. A communicator that is not dead is closed by that.
     pub(crate) fn advance_teardown(&self, from: Teardown, teardown: Teardown) -> bool {
+        self.began.get_or_init(Moment::now);
         self.change(|health| {
             (health.teardown() == from).then(|| match health.failure().cloned() {
                 Some(cause) => Health::Dead { cause, teardown },
                 None => Health::Closed { teardown },
             })
         })
+    }
+
+    pub(crate) fn teardown_time(&self) -> Duration {
+        self.began
+            .get()
+            .map_or(Duration::ZERO, |began| began.elapsed())
     }
 
     pub(crate) fn wait_for_teardown(&self, deadline: Deadline) {

@@ -19,6 +19,7 @@ use crate::os::{exit, helper};
 use crate::state::comm_state::{CommState, HandleGuard};
 use crate::state::health::Teardown;
 use crate::types::error::{Error, Result};
+use crate::workarounds::Fault;
 
 /// How long a caller waits for an abort, which usually takes half a second.
 pub(crate) const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -229,7 +230,7 @@ fn release_scratch(state: &CommState) -> bool {
 /// Keeps the state, and so its markers' streams and its memory, until its kernels have ended. NCCL's
 /// abort may return before they have even started, and a borrowed communicator is never aborted.
 fn outlive_kernels(state: Arc<CommState>) {
-    let backoff = Backoff::sleeping(16, Duration::from_micros(100), Duration::from_millis(100));
+    let backoff = kernel_backoff();
     while !release_scratch(&state) {
         backoff.pause();
         if exit::unless_exiting(|| state.refresh_progress()) != Some(Ok(())) {
@@ -240,6 +241,11 @@ fn outlive_kernels(state: Arc<CommState>) {
     if state.progress.is_idle() {
         exit::unless_exiting(|| Features::release(&state));
     }
+}
+
+/// For cancelled kernels, each of which takes some milliseconds to notice.
+fn kernel_backoff() -> Backoff {
+    Backoff::sleeping(16, Duration::from_micros(100), Duration::from_millis(100))
 }
 
 /// A handle that has been taken away to be aborted.
@@ -285,7 +291,18 @@ impl<'s> PendingAbort<'s> {
         if let Some(handle) = self.handle {
             let _ = cuda::bind(&state.context);
             Features::cancel(state);
-            handle.abort();
+            let is_running =
+                || state.refresh_progress().is_ok() && state.progress.has_marked_calls();
+            match state.workarounds.has(Fault::AbortFreesEarly) && state.progress.has_marked_calls()
+            {
+                true => handle.abort_and_free_after(|| {
+                    let backoff = kernel_backoff();
+                    while is_running() {
+                        backoff.pause();
+                    }
+                }),
+                false => handle.abort(),
+            }
         }
         state.channel.close();
     }

@@ -103,8 +103,11 @@ fn close_unless(
     }))
 }
 
+/// Its time counts from the abort's start, so that aborts which began together are awaited only once.
 fn await_abort(state: &CommState, gives_up: impl Fn() -> bool) {
-    let deadline = Deadline::after(Some(ABORT_TIMEOUT));
+    let deadline = Deadline::after(Some(
+        ABORT_TIMEOUT.saturating_sub(state.health.teardown_time()),
+    ));
     let is_running = || state.health.get().teardown() == Teardown::Running;
     while is_running() && !deadline.has_passed() && !gives_up() {
         state.health.wait_for_teardown(deadline.within(TICK));

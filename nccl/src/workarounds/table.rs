@@ -182,6 +182,11 @@ table! {
     if |setup| setup.ranks > 1 && !setup.is_borrowed && setup.variables.get("NCCL_LAUNCH_MODE") != "GROUP";
     "Between hosts, the calls that follow the end of a communicator's last graph can hang.",
     "An empty graph is kept from the first capture on.";
+
+    AbortFreesEarly, (31, 2)..;
+    if |_| true;
+    "An abort frees the communicator while its queued kernels have yet to run. They then fault, and the process loses the GPU.",
+    "The abort cancels them, and frees once they have ended.";
 }
 
 const fn release((minor, patch): (u32, u32)) -> Version {

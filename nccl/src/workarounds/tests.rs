@@ -72,6 +72,7 @@ fn cures(fault: &emulated::Fault) -> Option<&'static [Fault]> {
         DIRECT_WRITE_TO_POOL => &[WritesToPeerPools],
         MESSAGES_TO_SELF => &[MessagesToSelf],
         PROXY_ORDER | PROXY_ORDER_AGAIN => &[LastGraphEnds],
+        ABORT_FREES_EARLY => &[AbortFreesEarly],
         MESSAGE_SAYS_LAUNCHED | DEEP_STACK | DESTROY_LEAVES_GROUP => return None,
         _ => panic!("nothing cures {}", fault.name),
     })

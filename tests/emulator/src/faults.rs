@@ -122,6 +122,8 @@ faults! {
     PROXY_ORDER_AGAIN: (27, 3)..;
     /// A blocking init searches the topology on the calling thread, recursively.
     DEEP_STACK: (28, 3)..;
+    /// An abort frees the communicator although many of its kernels have yet to run.
+    ABORT_FREES_EARLY: (32, 7)..;
     /// A destroy that is refused leaves a group open, so the thread's later calls launch nothing.
     DESTROY_LEAVES_GROUP: (24, 3)..;
 }

@@ -107,7 +107,7 @@
 //! # The launch queue
 //!
 //! As on an H100, a stream holds 1021 unfinished launches of kernels or graphs, and the next one
-//! blocks its thread. Nothing else takes room. While a launch is blocked, so is any call that
+//! blocks its thread. It holds only 25 launches of a graph with NCCL's kernels. Nothing else takes room. While a launch is blocked, so is any call that
 //! queries that stream or adds to it, and `cuEventCreate` and `cuStreamCreate` in its context. So
 //! does `cuEventQuery`, which is stricter than the driver: it stands for any query that is held up.
 //!

@@ -108,7 +108,7 @@ fn fail_among_waiting_ranks(fail: impl Fn() -> Own + Sync) -> std::result::Resul
                     std::thread::yield_now();
                 }
                 // It has a call in flight that no rank will answer.
-                mesh["dp"].recv(&mut x, 0)?;
+                mesh["tp"].all_reduce_in_place(&mut x, Sum)?;
                 return Err(fail());
             }
         }
@@ -147,6 +147,24 @@ fn a_last_call_that_is_never_answered_is_an_error() -> Result {
             "{error}"
         );
     }
+    Ok(())
+}
+
+#[test]
+fn an_abort_frees_nothing_under_queued_kernels() -> Result {
+    nccl_emulator::install(1)?;
+    let comm = nccl::spawn_threads(Ok::<_, nccl::Error>)?.remove(0);
+    let (x, mut y) = (
+        comm.stream().clone_htod(&[1_u8])?,
+        comm.stream().alloc_zeros(1)?,
+    );
+    let hold = nccl_emulator::hold(comm.stream().cu_stream());
+    (0..200).try_for_each(|_| comm.all_reduce(&x, &mut y, Sum))?;
+    // The emulator would end the process here.
+    comm.abort_handle().abort();
+    drop(hold);
+    comm.stream().synchronize()?;
+    assert!(comm.status().is_err());
     Ok(())
 }
 

@@ -73,6 +73,10 @@ pub fn add(stream: &Stream, work: &Work) -> Result<bool> {
     Ok(added?.is_some())
 }
 
+pub fn note_nccl_kernel(stream: &Stream) -> Result {
+    with_capture(stream, |capture| capture.graph.has_nccl_kernel = true).map(drop)
+}
+
 pub fn position(stream: &Stream) -> Result<Option<Position>> {
     with_capture(stream, |capture| Position {
         capture: capture.id,

@@ -12,6 +12,7 @@ pub struct Graph {
     pub nodes: Vec<Work>,
     /// The events that a launch records. It does so at its end.
     pub records: Vec<Handle>,
+    pub has_nccl_kernel: bool,
 }
 
 pub static GRAPHS: Handles<Graph> = Handles::new("graph");
@@ -28,6 +29,11 @@ pub extern "C" fn cuGraphInstantiateWithFlags(
     })
 }
 
+/// It only counts them.
+pub extern "C" fn cuGraphGetNodes(graph: Handle, _nodes: u64, count: Ptr<usize>) -> Status {
+    answer(count, || Ok(GRAPHS.get(graph).nodes.len()))
+}
+
 pub extern "C" fn cuGraphUpload(graph: Handle, stream: Handle) -> Status {
     call(|| {
         EXECUTABLES.get(graph);
@@ -41,13 +47,17 @@ pub extern "C" fn cuGraphLaunch(graph: Handle, stream: Handle) -> Status {
         let (graph, stream) = (EXECUTABLES.get(graph), resolve(stream)?);
         let records = graph.records.clone();
         capture::forbid_on(&stream, Status::STREAM_CAPTURE_UNSUPPORTED)?;
-        stream.launch(Arc::new(move |order| {
-            // No kernel of a graph overlaps one outside it.
-            order.advance();
-            let jobs: Vec<Job> = graph.nodes.iter().map(|node| node(order)).collect();
-            order.advance();
-            Box::new(move || jobs.into_iter().for_each(|job| job()))
-        }))?;
+        let places = if graph.has_nccl_kernel { 42 } else { 1 };
+        stream.launch_taking(
+            places,
+            Arc::new(move |order| {
+                // No kernel of a graph overlaps one outside it.
+                order.advance();
+                let jobs: Vec<Job> = graph.nodes.iter().map(|node| node(order)).collect();
+                order.advance();
+                Box::new(move || jobs.into_iter().for_each(|job| job()))
+            }),
+        )?;
         (records.into_iter()).try_for_each(|event| event::record(event, &stream))
     })
 }

@@ -78,7 +78,7 @@ impl Queue {
 
     fn complete_one(&mut self) {
         self.completed += 1;
-        if self.launches.front() == Some(&self.completed) {
+        while self.launches.front() == Some(&self.completed) {
             self.launches.pop_front();
         }
     }
@@ -278,6 +278,11 @@ impl Stream {
 
     /// Queues a kernel or a graph, or adds it to the capture. Blocks while the queue is full.
     pub fn launch(&self, work: Work) -> Result {
+        self.launch_taking(1, work)
+    }
+
+    /// The same for a launch that takes so many places.
+    pub fn launch_taking(&self, places: usize, work: Work) -> Result {
         if capture::add(self, &work)? {
             return Ok(());
         }
@@ -291,7 +296,7 @@ impl Stream {
             self.completed.notify_all();
         }
         let number = queue.push_work(&work);
-        queue.launches.push_back(number);
+        queue.launches.extend(std::iter::repeat_n(number, places));
         drop(queue);
         self.submitted.notify_one();
         Ok(())

@@ -183,6 +183,7 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
     PEERS_MAY_WAIT.set(false);
     match capture {
         Some(_) => {
+            capture::note_nccl_kernel(first)?;
             comm.update(|state| (state.captured, state.was_captured) = (state.captured + 1, true))
         }
         None => check_proxy_order(&comm),

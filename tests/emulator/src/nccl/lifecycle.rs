@@ -87,7 +87,17 @@ fn end(handle: Handle, comm: Claim, ending: Ending) {
         }
         stop_proxy(comm);
         let ranks = take_if_last(comm);
-        ranks.iter().for_each(|rank| rank.wait_for_kernels());
+        for rank in &ranks {
+            let state = rank.state();
+            // A few end in the time that the abort takes anyway.
+            if faults::ABORT_FREES_EARLY.is_present()
+                && state.tickets - state.kernels_finished > 100
+            {
+                violation!("ncclCommAbort frees what its communicator's queued kernels use");
+            }
+            drop(state);
+            rank.wait_for_kernels();
+        }
         match ending {
             Ending::Abort => std::thread::sleep(SETTINGS.abort_time),
             Ending::Destroy if !ranks.is_empty() => join_proxy(comm),
