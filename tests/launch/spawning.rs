@@ -30,6 +30,12 @@ pub fn register(suite: &mut Suite) {
     suite.test("spawn::a_program_that_sets_its_rank_is_refused", || {
         Job::start(&mut program("spawn_as_rank_0", "")?)?.failure("has changed the variables")
     });
+    let no_pairs = || {
+        // The first message would take more memory than the GPU has.
+        let mut command = program("spawn_threads", "NCCL_EMULATOR_CONNECTIONS_MIB=2000")?;
+        Job::start(&mut command)?.success().map(drop)
+    };
+    (suite.test("spawn::threads_connect_no_pairs", no_pairs)).emulator_only(why::INJECTS);
     for (how, status) in [
         ("errs", 1),
         ("panics", 101),
