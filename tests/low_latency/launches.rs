@@ -18,6 +18,7 @@ const LEN: usize = 1003;
 pub fn register(suite: &mut Suite) {
     for path in [OneShot, TwoShot, Ordered] {
         case(suite, path, "in_a_group", in_a_group).on("p2,p3,t4");
+        case(suite, path, "in_one_ranks_group", in_one_ranks_group).on("p2,t4");
         case(suite, path, "in_a_graph", in_a_graph).on("p2,t4");
         case(suite, path, "on_two_streams", on_two_streams).on("p2,t2");
         case(suite, path, "in_checking_mode", in_checking_mode).on("t2");
@@ -79,6 +80,30 @@ fn in_a_group(fixture: &Fixture, path: AllReducePath) -> Result {
     })?;
     assert_bits(fixture, &x, &read(fixture, &lone_x)?)?;
     assert_bits(fixture, &residual, &read(fixture, &lone_residual)?)
+}
+
+/// The others make the same collectives one by one. NCCL adds the integers.
+fn in_one_ranks_group(fixture: &Fixture, _: AllReducePath) -> Result {
+    let (comm, mut x, mut y) = (&*fixture.comm, terms(fixture)?, terms(fixture)?);
+    let (mut first, mut last) = (fixture.terms(7)?, fixture.terms(7)?);
+    fixture.together(comm, || {
+        let calls = [
+            AllReduce::in_place(&mut first, Sum),
+            AllReduce::in_place(&mut x, Sum),
+            AllReduce::in_place(&mut y, Sum),
+            AllReduce::in_place(&mut last, Sum),
+        ];
+        match comm.rank() {
+            0 => nccl::group(|group| calls.into_iter().try_for_each(|call| group.add(comm, call))),
+            _ => calls.into_iter().try_for_each(|call| comm.run(call)),
+        }
+    })?;
+    [x, y]
+        .iter()
+        .try_for_each(|it| assert_bits(fixture, it, &summed(fixture, 1)))?;
+    [first, last]
+        .iter()
+        .try_for_each(|it| fixture.assert_holds(it, &fixture.sums(7)))
 }
 
 /// An odd number of calls, so that replays start in either half of the inbox.

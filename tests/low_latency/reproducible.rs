@@ -17,6 +17,18 @@ pub fn register(suite: &mut Suite) {
         })
         .on("p1,p3,t4");
     }
+    case(suite, Ordered, "reproducible::parts", |fixture, path| {
+        each_type!(parts(fixture, path))
+    })
+    .on("p1,p3,t4");
+    case(suite, OneShot, "reproducible::parts", parts::<bf16>).on("p3");
+    case(
+        suite,
+        Ordered,
+        "reproducible::parts_in_slices",
+        parts_in_slices,
+    )
+    .on("p3");
     case(suite, Ordered, "reproducible::in_chunks", in_chunks).on("p3");
     case(
         suite,
@@ -72,6 +84,59 @@ fn in_chunks(fixture: &Fixture, path: AllReducePath) -> Result {
     Ok(())
 }
 
+/// Each gives its part of an all-reduce's bits. The parts are no whole vectors.
+fn parts<T: Float>(fixture: &Fixture, path: AllReducePath) -> Result {
+    const PART: usize = 333;
+    let (comm, rank, size) = (&*fixture.comm, fixture.rank(), fixture.size());
+    let (len, root) = (size * PART, size - 1);
+    let terms = || fixture.upload(&values::<T>(rank, len));
+    // Rank 0 has none, unless it is alone.
+    let mut counts = vec![PART; size];
+    counts[0] -= PART;
+    counts[root] += PART;
+    let (own, start) = (
+        rank * PART..(rank + 1) * PART,
+        counts[..rank].iter().sum::<usize>(),
+    );
+    for (op, divisor) in [(Sum, 1), (Avg, size)] {
+        let all = ordered_sum(size, divisor, |rank| values::<T>(rank, len));
+        let (src, mut part) = (terms()?, fixture.upload(&values::<T>(0, PART))?);
+        let (mut in_place, mut reduced) = (terms()?, terms()?);
+        let mut uneven = fixture.upload(&values::<T>(0, counts[rank]))?;
+        together(fixture, path, || {
+            comm.reduce_scatter(&src, &mut part, op)?;
+            comm.reduce_scatter_uneven(&src, &mut uneven, &counts, op)?;
+            comm.reduce_scatter_in_place(&mut in_place, op)?;
+            comm.all_gather_in_place(&mut in_place)?;
+            comm.reduce_in_place(&mut reduced, op, root)
+        })?;
+        assert_bits(fixture, &part, &all[own.clone()])?;
+        assert_bits(fixture, &uneven, &all[start..start + counts[rank]])?;
+        assert_bits(fixture, &in_place, &all)?;
+        assert_bits(
+            fixture,
+            &reduced,
+            &if rank == root { all } else { values(rank, len) },
+        )?;
+    }
+    Ok(())
+}
+
+/// A little more than the path takes of a part at a time.
+fn parts_in_slices(fixture: &Fixture, path: AllReducePath) -> Result {
+    const PERIOD: usize = 1021;
+    let (comm, repeats) = (&*fixture.comm, (4 << 20) / fixture.size() / PERIOD + 2);
+    let mut x =
+        fixture.upload(&values::<f32>(comm.rank(), PERIOD).repeat(repeats * comm.size()))?;
+    together(fixture, path, || {
+        comm.reduce_scatter_in_place(&mut x, Sum)?;
+        comm.all_gather_in_place(&mut x)
+    })?;
+    let is_right = read(fixture, &x)? == sums::<f32>(fixture, PERIOD).repeat(repeats * comm.size());
+    assert!(is_right);
+    Ok(())
+}
+
 fn fused_and_scalar(fixture: &Fixture, path: AllReducePath) -> Result {
     let (comm, own) = (&*fixture.comm, values::<bf16>(fixture.rank(), 40));
     let upload = |len| fixture.upload(&own[..len]);
@@ -120,8 +185,8 @@ fn the_rest_is_refused(fixture: &Fixture, _: AllReducePath) -> Result {
         comm.all_reduce_in_place(&mut doubles, Sum),
         comm.all_reduce_fused([&mut doubles], Sum),
         comm.all_reduce_scalar(1_f64, Avg).map(drop),
-        comm.reduce_in_place(&mut x, Sum, 0),
-        comm.reduce_scatter(&x, &mut part, Sum),
+        comm.reduce_in_place(&mut doubles, Sum, 0),
+        comm.reduce_scatter(&x, &mut part, Prod),
     ] {
         assert_fails(outcome, "would not be reproducible");
     }

@@ -43,11 +43,12 @@ impl Comm {
     }
 
     /// A spawned thread must never block where the abort after another's error cannot reach it. First
-    /// messages wait for their peers outside NCCL, so no pair is connected.
+    /// messages wait for their peers outside NCCL, so pairs are connected only for the ordered sum.
     #[track_caller]
     pub(crate) fn connected_if_spawned(self) -> Result<Self> {
         if self.scope().is_some_and(|scope| scope.has_threads) {
-            host::connect::connect(&self.target, None, Location::caller())?;
+            let pairs = self.target.state.is_reproducible.then(Vec::new);
+            host::connect::connect(&self.target, pairs, Location::caller())?;
         }
         Ok(self)
     }

@@ -7,6 +7,7 @@ use nccl_sys::ncclResult_t;
 
 use super::check::bind;
 use super::failure::Failure;
+use super::rounds::first_rounds;
 use crate::feature::entry::{Entry, Launch, StreamBatch, with_buffers};
 use crate::feature::temporaries::Temporaries;
 use crate::feature::{Feature, Joined};
@@ -106,8 +107,16 @@ impl<'l, 'e> Issue<'l, 'e> {
         let is_large = is_grouped || entries[0].signature.is_made_of_messages();
         let streams = self.batches.iter().filter(|batch| batch.state().size > 1);
         let places = streams.count() << usize::from(is_large);
-        let rounds = entries.iter().map(|entry| entry.plan.rounds).max();
-        for round in 0..rounds.unwrap_or(1) {
+        let firsts = if entries.len() > 1 {
+            first_rounds(entries)
+        } else {
+            Vec::new()
+        };
+        let first = |index: usize| firsts.get(index).copied().unwrap_or(0);
+        let rounds =
+            (entries.iter().enumerate()).map(|(index, entry)| first(index) + entry.plan.rounds);
+        for round in 0..rounds.max().unwrap_or(1) {
+            let round = |index| round.checked_sub(first(index));
             queue::take(places);
             match self.call_nccl(entries, buffers, is_grouped, round) {
                 Ok(Status::Done) if !has_worker => {}
@@ -153,7 +162,7 @@ impl<'l, 'e> Issue<'l, 'e> {
         entries: &[Entry<'e, '_>],
         buffers: &[Span],
         is_grouped: bool,
-        round: usize,
+        round_of: impl Fn(usize) -> Option<usize>,
     ) -> Result<Status, Box<Error>> {
         let name = match entries {
             [lone] => lone.name(),
@@ -165,8 +174,9 @@ impl<'l, 'e> Issue<'l, 'e> {
             unsafe { call!(caller, ncclGroupStart()) }?;
         }
         let (mut queued, own_messages) = (Ok(Status::Done), OwnMessages::default());
-        for (entry, buffers) in with_buffers(entries, buffers) {
-            if queued.is_ok() && !entry.signature.is_empty() && round < entry.plan.rounds {
+        for (index, (entry, buffers)) in with_buffers(entries, buffers).enumerate() {
+            let round = round_of(index).filter(|&round| round < entry.plan.rounds);
+            if let Some(round) = round.filter(|_| queued.is_ok() && !entry.signature.is_empty()) {
                 queued = self.call_one(entry, buffers, round, &own_messages);
             }
         }

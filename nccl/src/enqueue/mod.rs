@@ -10,3 +10,4 @@ mod issue;
 pub(crate) mod launch;
 mod mark;
 mod order;
+mod rounds;

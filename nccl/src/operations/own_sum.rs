@@ -1,14 +1,16 @@
-//! How an all-reduce is handed to this crate's own kernels.
+//! How a reduction is handed to this crate's own kernels.
 
 use std::panic::RefUnwindSafe;
+use std::sync::Arc;
 
 use super::call::Plan;
-use super::launch_args::LaunchArgs;
+use super::launch_args::{LaunchArgs, Part};
 use crate::ffi::cuda::DriverResult;
 use crate::ffi::nccl::Status;
+use crate::types::element::DataType;
 use crate::types::error::Result;
 use crate::types::paths::{AllReducePath, AllReducePaths};
-use crate::types::reduction::ReduceOp;
+use crate::types::reduction::{Operator, ReduceOp};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Norm {
@@ -28,10 +30,9 @@ pub(crate) struct OwnSum {
     pub norm: Option<Norm>,
 }
 
-impl OwnSum {
-    pub(crate) fn divisor(self, ranks: usize) -> usize {
-        if self.op == ReduceOp::Avg { ranks } else { 1 }
-    }
+/// What a sum is divided by.
+pub(crate) fn divisor(op: ReduceOp, ranks: usize) -> usize {
+    if op == ReduceOp::Avg { ranks } else { 1 }
 }
 
 /// A communicator's own kernels.
@@ -45,4 +46,49 @@ pub(crate) trait OwnKernels: Send + Sync + RefUnwindSafe {
     /// The call was [prepared](Self::prepare). The input and output in `args` hold the sum's bytes,
     /// and so does the residual, in whole rows of the weight's length.
     unsafe fn enqueue(&self, sum: OwnSum, args: &LaunchArgs) -> Result<Status>;
+
+    /// As [`prepare`](Self::prepare), for a [`PartSums`] whose longest part has so many `bytes`.
+    fn prepare_parts(&self, bytes: usize, plan: Plan) -> DriverResult<Plan>;
+
+    /// # Safety
+    /// As [`PartSums::enqueue`].
+    unsafe fn enqueue_parts(
+        &self,
+        op: ReduceOp,
+        parts: &[Part],
+        own: u64,
+        args: &LaunchArgs,
+    ) -> Result<Status>;
+}
+
+/// A reproducible reduce or reduce-scatter: each part of the input is added up on one rank.
+pub(super) struct PartSums(Arc<dyn OwnKernels>, ReduceOp);
+
+impl PartSums {
+    /// `None` if NCCL is to reduce.
+    #[inline]
+    pub(super) fn new(
+        kernels: &Arc<dyn OwnKernels>,
+        data_type: DataType,
+        op: Operator,
+    ) -> Option<Self> {
+        let (Operator::Plain(op), paths) = (op, kernels.paths()) else {
+            return None;
+        };
+        (paths.is_reproducible && paths.covers(data_type, op))
+            .then(|| Self(Arc::clone(kernels), op))
+    }
+
+    /// # Safety
+    /// The call was [prepared](OwnKernels::prepare_parts). The parts lie in the input, with at most one for
+    /// each rank, and this rank may write as much as its part at `own`.
+    pub(super) unsafe fn enqueue(
+        &self,
+        args: &LaunchArgs,
+        parts: impl Iterator<Item = Part>,
+        own: u64,
+    ) -> Result<Status> {
+        // SAFETY: the contract is the same.
+        unsafe { (self.0).enqueue_parts(self.1, &Vec::from_iter(parts), own, args) }
+    }
 }

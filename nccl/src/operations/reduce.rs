@@ -1,6 +1,7 @@
 use super::call::{Call, Enqueue};
 use super::launch_args::{LaunchArgs, Part, launch};
 use super::lower::{Lower, Operation};
+use super::own_sum::PartSums;
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
 use crate::ffi::nccl::{Status, int};
@@ -97,7 +98,7 @@ impl<'a> Lower<'a> for Reduce<'a> {
         } = self;
         let validator = comm.validator(Kind::Reduce);
         validator.rank("root", root)?;
-        let count = own.len;
+        let (count, data_type) = (own.len, own.data_type);
         let signature = validator.reducing(
             validator.signature(count, own.data_type, Peers::Root(root)),
             op,
@@ -106,10 +107,16 @@ impl<'a> Lower<'a> for Reduce<'a> {
             true => (None, Some(own)),
             false => (Some(own), validator.on_root(root, "dst", dst, count)?),
         };
+        let sums = PartSums::new(&comm.kernels, data_type, op);
+        let longest = sums.is_some().then_some(count);
         // SAFETY: both buffers hold `count` elements, and the root has an output of its own.
-        let enqueue = move |args: &LaunchArgs| unsafe { Self::enqueue(args, count, op, root) };
-        Ok(validator
-            .call(signature, src, dst, enqueue)?
-            .compound(op.is_compound()))
+        let enqueue = move |args: &LaunchArgs| unsafe {
+            match &sums {
+                Some(sums) => sums.enqueue(args, [(root, 0..count)].into_iter(), args.output),
+                None => Self::enqueue(args, count, op, root),
+            }
+        };
+        let call = validator.call(signature, src, dst, enqueue)?;
+        validator.with_part_sums(call.compound(op.is_compound()), longest)
     }
 }

@@ -3,6 +3,7 @@ use nccl_sys::{NCCL_COLLCONFIG_INITIALIZER, ncclCollConfig_t};
 use super::call::{Call, Enqueue};
 use super::launch_args::{LaunchArgs, launch};
 use super::lower::{Lower, Operation};
+use super::own_sum::PartSums;
 use super::reduce::Reduce;
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
@@ -67,6 +68,8 @@ impl<'a> Lower<'a> for ReduceScatter<'a> {
             validator.reducing(validator.signature(count, dst.data_type, Peers::All), op)?;
         let avoids_pat = op.scales() && comm.workarounds.has(Fault::PatDoesNotScale);
         let avoids_nvls = comm.workarounds.has(Fault::NvlsOrder);
+        let sums = PartSums::new(&comm.kernels, dst.data_type, op);
+        let longest = sums.is_some().then_some(count);
         let enqueue = move |args: &LaunchArgs| {
             let (whole, data_type) = (
                 (args.input(0), args.output(start), count),
@@ -74,6 +77,9 @@ impl<'a> Lower<'a> for ReduceScatter<'a> {
             );
             // SAFETY: the output holds `count` elements from `start`, the input as many per rank.
             unsafe {
+                if let Some(sums) = &sums {
+                    return sums.enqueue(args, args.parts(count), args.output(start) as u64);
+                }
                 if avoids_nvls {
                     return Reduce::enqueue_parts(
                         args,
@@ -91,6 +97,6 @@ impl<'a> Lower<'a> for ReduceScatter<'a> {
             }
         };
         let call = validator.call(signature, src, Some(dst), enqueue)?;
-        Ok(call.compound(op.is_compound() || avoids_nvls))
+        validator.with_part_sums(call.compound(op.is_compound() || avoids_nvls), longest)
     }
 }

@@ -6,6 +6,7 @@ use super::broadcast::Broadcast;
 use super::call::{Call, Enqueue, Staging, Transfer};
 use super::launch_args::{LaunchArgs, Part};
 use super::lower::{Lower, Operation};
+use super::own_sum::PartSums;
 use super::reduce::Reduce;
 use super::signature::{Kind, Signature};
 use super::validator::{CommInfo, Validator};
@@ -291,11 +292,18 @@ impl<'a> Lower<'a> for ReduceScatterUneven<'a> {
         validator.length("dst", dst.len, parts.counts[comm.rank])?;
         let signature = validator.reducing(signature(&validator, &src, Some(&parts)), op)?;
         let transfers = zip(parts.counts.clone(), repeat(parts.counts[comm.rank])).collect();
-        let enqueue = move |args: &LaunchArgs| {
-            // SAFETY: the parts lie in the input, and the output is as long as this rank's.
-            unsafe { Reduce::enqueue_parts(args, parts.ranges(), args.output, op) }
+        let sums = PartSums::new(&comm.kernels, src.data_type, op);
+        let longest = sums
+            .as_ref()
+            .and_then(|_| parts.counts.iter().copied().max());
+        // SAFETY: the parts lie in the input, and the output is as long as this rank's.
+        let enqueue = move |args: &LaunchArgs| unsafe {
+            match &sums {
+                Some(sums) => sums.enqueue(args, parts.ranges(), args.output),
+                None => Reduce::enqueue_parts(args, parts.ranges(), args.output, op),
+            }
         };
         let call = validator.call(signature, Some(src), Some(dst), Uneven(transfers, enqueue))?;
-        Ok(call.compound(true))
+        validator.with_part_sums(call.compound(true), longest)
     }
 }

@@ -132,20 +132,12 @@ impl Validator<'_> {
 
     /// Refuses a reduction of floats whose result would depend on the order that NCCL chooses.
     fn reproducible(&self, data_type: DataType, operator: Operator) -> Result<()> {
-        let is_all_reduce = matches!(
-            self.kind,
-            Kind::AllReduce | Kind::AllReduceFused | Kind::AllReduceScalar | Kind::AllReduceScalars
-        );
         match operator {
             Operator::Plain(ReduceOp::Min | ReduceOp::Max) => Ok(()),
-            Operator::Plain(op)
-                if is_all_reduce && self.comm.kernels.paths().covers(data_type, op) =>
-            {
-                Ok(())
-            }
+            Operator::Plain(op) if self.comm.kernels.paths().covers(data_type, op) => Ok(()),
             _ => Err(self.origin().invalid(format!(
-                "its {} of {data_type} would not be reproducible. `reproducible` covers only an \
-                 all-reduce's `Sum` and `Avg` of f32, f16 and bf16: use one of those, or a \
+                "its {} of {data_type} would not be reproducible. `reproducible` covers only the \
+                 `Sum` and `Avg` of f32, f16 and bf16: use one of those, or a \
                  communicator without that option",
                 operator.name()
             ))),
@@ -203,6 +195,19 @@ impl Validator<'_> {
             origin: self.origin(),
             actual: bytes,
         })
+    }
+
+    /// Gives the call of a `PartSums` its plan. Its longest part has so many elements.
+    pub(super) fn with_part_sums<'a, E>(
+        &self,
+        mut call: Call<'a, E>,
+        longest: Option<usize>,
+    ) -> Result<Call<'a, E>> {
+        if let Some((len, data_type)) = longest.zip(call.signature.data_type) {
+            let plan = (self.comm.kernels).prepare_parts(len * data_type.size(), call.plan);
+            call.plan = plan.map_err(|error| self.origin().cuda(error))?;
+        }
+        Ok(call)
     }
 
     /// The buffer that only the root uses, with its length checked there and ignored elsewhere.

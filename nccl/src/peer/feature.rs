@@ -8,15 +8,15 @@ use once_cell::sync::OnceCell;
 use super::all_reduce::AllReduceKernel;
 use super::local::{LocalKernels, Rows};
 use super::order::Order;
-use super::ordered;
+use super::{ordered, ordered_parts};
 use crate::feature::Feature;
 use crate::feature::entry::Launch;
 use crate::ffi::cuda::DriverResult;
 use crate::ffi::nccl::Status;
 use crate::operations::AllReduce;
 use crate::operations::call::Plan;
-use crate::operations::launch_args::LaunchArgs;
-use crate::operations::own_sum::{OwnKernels, OwnSum};
+use crate::operations::launch_args::{LaunchArgs, Part};
+use crate::operations::own_sum::{OwnKernels, OwnSum, divisor};
 use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
 use crate::state::health::Health;
@@ -24,6 +24,7 @@ use crate::state::settings::SumSettings;
 use crate::types::error::Result;
 use crate::types::paths::{AllReducePath, AllReducePaths};
 use crate::types::rank_names::named;
+use crate::types::reduction::ReduceOp;
 
 pub(crate) struct Peer {
     /// They use no inbox.
@@ -109,7 +110,7 @@ impl OwnKernels for Peer {
                     (sum.path, data_type),
                     args.input,
                     rows,
-                    sum.divisor(args.size),
+                    divisor(sum.op, args.size),
                     stream,
                 )
             }
@@ -136,6 +137,27 @@ impl OwnKernels for Peer {
             unsafe { local.add_rms_norm(data_type, &rows, stream) }.map_err(failed)?;
         }
         Ok(status)
+    }
+
+    fn prepare_parts(&self, bytes: usize, plan: Plan) -> DriverResult<Plan> {
+        self.local
+            .get_or_try_init(|| LocalKernels::load(&self.context))?;
+        Ok(match bytes {
+            0 => plan,
+            _ => ordered_parts::plan(bytes, self.ranks, plan),
+        })
+    }
+
+    unsafe fn enqueue_parts(
+        &self,
+        op: ReduceOp,
+        parts: &[Part],
+        own: u64,
+        args: &LaunchArgs,
+    ) -> Result<Status> {
+        let local = self.local.get().expect("`prepare_parts` loaded them");
+        // SAFETY: the contract is the same.
+        unsafe { ordered_parts::enqueue(local, (parts, own), divisor(op, args.size), args) }
     }
 }
 

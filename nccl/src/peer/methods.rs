@@ -24,7 +24,8 @@ impl CommBuilder {
     /// Whether an element's sum has the same bits on every rank and in every run, whatever the
     /// buffer's length, the element's place in it and the path.
     ///
-    /// It covers an all-reduce's `Sum` and `Avg` of f32, f16 and bf16, at any size and between hosts.
+    /// It covers `Sum` and `Avg` of f32, f16 and bf16, at any size and between hosts. An all-reduce, a
+    /// reduce-scatter and a reduce give the same bits.
     /// Other sums and products of floats are then errors. The default is `NCCL_RS_REPRODUCIBLE`, or
     /// else off.
     pub fn reproducible(mut self, reproducible: bool) -> Self {

@@ -11,6 +11,7 @@ mod methods;
 mod norm;
 mod order;
 mod ordered;
+mod ordered_parts;
 mod self_test;
 mod set_up;
 #[cfg(test)]

@@ -7,12 +7,12 @@ use crate::ffi::nccl::Status;
 use crate::operations::AllGather;
 use crate::operations::call::Plan;
 use crate::operations::launch_args::LaunchArgs;
-use crate::operations::own_sum::OwnSum;
+use crate::operations::own_sum::{OwnSum, divisor};
 use crate::types::error::Result;
 use crate::types::paths::VECTOR_BYTES;
 
 /// A buffer is taken in chunks of this size, with scratch memory for two.
-const CHUNK_BYTES: usize = 16 << 20;
+pub(super) const CHUNK_BYTES: usize = 16 << 20;
 
 pub(super) fn plan(sum: OwnSum, ranks: usize, plan: Plan) -> Plan {
     Plan {
@@ -73,7 +73,10 @@ pub(super) unsafe fn enqueue(
         // SAFETY: each half of the scratch memory has a part for each rank.
         return unsafe { (args.at(ours, received)).exchange(args.parts(count), args.parts(count)) };
     }
-    let (address, divisor) = (ours + (args.rank * bytes) as u64, sum.divisor(args.size));
+    let (address, divisor) = (
+        ours + (args.rank * bytes) as u64,
+        divisor(sum.op, args.size),
+    );
     let (own, parts) = (Span { address, bytes }, (received, args.size));
     // SAFETY: each half of the scratch memory has a part for each rank, of whole vectors.
     unsafe {
