@@ -98,10 +98,11 @@ fn fail_among_waiting_ranks(fail: impl Fn() -> Own + Sync) -> std::result::Resul
         let mut x = comm.alloc::<f32>(8, MemoryKind::Plain)?;
         waiting.fetch_add(1, Ordering::Relaxed);
         match comm.rank() {
-            0 => comm.recv(&mut x, 5)?,
+            // No rank waits for this one, or its leaving could be the first failure.
+            0 => return Ok(()),
             1 => mesh["dp"].all_reduce_in_place(&mut x, Sum)?,
             2 => drop(comm.without_deadline().recv_bytes(5)?),
-            3 => return Ok(()),
+            3 => comm.recv(&mut x, 5)?,
             4 => mesh["tp"].send(&x, 1)?,
             _ => {
                 while waiting.load(Ordering::Relaxed) < 6 {
