@@ -1,10 +1,13 @@
 //! NCCL's calls as candle's ops, with their gradients.
 
-use candle_core::{CpuStorage, CustomOp1, Error, Layout, Result, Shape, Tensor, bail};
-use nccl::cudarc::driver::{CudaSlice, CudaView};
+use std::fmt::Display;
+
+use candle_core::{CpuStorage, CudaStorage, CustomOp1, Error, Layout, Result, Shape, Tensor, bail};
+use nccl::cudarc::driver::{CudaView, CudaViewMut};
 use nccl::{Comm, ReduceOp};
 
-use crate::storage::{Number, Storage, output, with_number};
+use crate::checkpoint::Shard;
+use crate::storage::{Lent, Number, Outcome, failed, handle, output, with_number};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Call {
@@ -29,6 +32,8 @@ pub(crate) enum Gradient {
     Same,
     /// Passes on this rank's entry of the first dimension.
     OwnPart,
+    /// Sums it over the ranks that have the same shard.
+    Shared(Shard),
     None,
 }
 
@@ -43,15 +48,40 @@ impl Call {
         }
     }
 
+    #[track_caller]
     pub(crate) fn apply(self, comm: &Comm, x: &Tensor) -> Result<Tensor> {
         self.apply_with(self.gradient(), comm, x)
     }
 
+    #[track_caller]
     pub(crate) fn apply_with(self, gradient: Gradient, comm: &Comm, x: &Tensor) -> Result<Tensor> {
-        x.contiguous()?.apply_op1(Op {
+        self.apply_as(format_args!("shape {:?}", x.dims()), gradient, comm, x)
+    }
+
+    /// The ranks must agree on `label`.
+    #[track_caller]
+    pub(crate) fn apply_as(
+        self,
+        label: impl Display,
+        gradient: Gradient,
+        comm: &Comm,
+        x: &Tensor,
+    ) -> Result<Tensor> {
+        let (x, own) = (x.contiguous()?, handle(x, comm));
+        let shape = self.shape(x.shape(), comm.size());
+        let outcome = with_number!(x.dtype(), T => {
+            let lent = Lent::<T>::new(&x, &own)?;
+            let src = lent.view()?;
+            let mut dst = output(&own, shape.elem_count()).map_err(failed)?;
+            self.run(&own, &src, &mut dst.as_view_mut())?;
+            self.compare(label, &own, &src, &mut dst.as_view_mut())?;
+            Outcome::beside(&x, &own, dst, shape)?
+        });
+        x.apply_op1(Op {
             call: self,
             gradient,
             comm: comm.clone(),
+            outcome,
         })
     }
 
@@ -64,23 +94,43 @@ impl Call {
         }
     }
 
+    #[track_caller]
     fn run<T: Number>(
         self,
         comm: &Comm,
         src: &CudaView<'_, T>,
-        len: usize,
-    ) -> nccl::Result<CudaSlice<T>> {
-        let mut dst = output(comm, len)?;
+        dst: &mut CudaViewMut<'_, T>,
+    ) -> Result<()> {
         match self {
-            Self::AllReduce(op) => comm.all_reduce(src, &mut dst, op),
-            Self::AllGather => comm.all_gather(src, &mut dst),
-            Self::ReduceScatter(op) => comm.reduce_scatter(src, &mut dst, op),
-            Self::Broadcast(root) => comm.broadcast_into(Some(src), &mut dst, root),
+            Self::AllReduce(op) => comm.all_reduce(src, dst, op),
+            Self::AllGather => comm.all_gather(src, dst),
+            Self::ReduceScatter(op) => comm.reduce_scatter(src, dst, op),
+            Self::Broadcast(root) => comm.broadcast_into(Some(src), dst, root),
             Self::Send(peer) => comm.send(src, peer),
-            Self::Recv(peer) => comm.recv(&mut dst, peer),
-            Self::Copy => Ok(comm.stream().memcpy_dtod(src, &mut dst)?),
-        }?;
-        Ok(dst)
+            Self::Recv(peer) => comm.recv(dst, peer),
+            Self::Copy => comm.stream().memcpy_dtod(src, dst).map_err(Into::into),
+        }
+        .map_err(failed)
+    }
+
+    /// Repeats the call with `label` and no elements. On the call itself, `label` would replace the
+    /// one that the program gave `comm`.
+    #[track_caller]
+    pub(crate) fn compare<T: Number>(
+        self,
+        label: impl Display,
+        comm: &Comm,
+        src: &CudaView<'_, T>,
+        dst: &mut CudaViewMut<'_, T>,
+    ) -> Result<()> {
+        match self {
+            Self::Copy => Ok(()),
+            _ => self.run(
+                &comm.labelled(label),
+                &src.slice(..0),
+                &mut dst.slice_mut(..0),
+            ),
+        }
     }
 }
 
@@ -88,17 +138,13 @@ struct Op {
     call: Call,
     gradient: Gradient,
     comm: Comm,
+    outcome: Outcome,
 }
 
 impl Op {
-    fn forward<S: Storage>(&self, x: &S, layout: &Layout) -> Result<(S, Shape)> {
-        let comm = x.handle(&self.comm);
-        let shape = self.call.shape(layout.shape(), comm.size());
-        let len = shape.elem_count();
-        let result = with_number!(x.dtype(), T => {
-            x.beside(&comm, x.lend(layout, &comm, |src| self.call.run::<T>(&comm, src, len))?)?
-        });
-        Ok((result, shape))
+    fn call_back(&self, call: Call, gradient: &Tensor) -> Result<Tensor> {
+        let label = format_args!("gradient of shape {:?}", gradient.dims());
+        call.apply_as(label, call.gradient(), &self.comm, gradient)
     }
 }
 
@@ -107,24 +153,24 @@ impl CustomOp1 for Op {
         "nccl"
     }
 
-    fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        self.forward(x, layout)
+    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
+        self.outcome.on_cpu()
     }
 
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(
-        &self,
-        x: &candle_core::CudaStorage,
-        layout: &Layout,
-    ) -> Result<(candle_core::CudaStorage, Shape)> {
-        self.forward(x, layout)
+    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        self.outcome.on_gpu()
     }
 
     fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
         let gradient = match self.gradient {
-            Gradient::Call(call) => call.apply(&self.comm, gradient)?,
+            Gradient::Call(call) => self.call_back(call, gradient)?,
             Gradient::Same => gradient.clone(),
             Gradient::OwnPart => gradient.get(self.comm.rank())?,
+            // With a place for each shard, no rank needs to know which others have its own.
+            Gradient::Shared(Shard { index, count, .. }) => {
+                let all = (gradient.unsqueeze(0)?).pad_with_zeros(0, index, count - 1 - index)?;
+                (self.call_back(Call::AllReduce(ReduceOp::Sum), &all)?).get(index)?
+            }
             Gradient::None => bail!(
                 "only an all-gather, and an all-reduce or reduce-scatter with `Sum` or `Avg`, have a \
                  gradient. `detach` the input of other calls"

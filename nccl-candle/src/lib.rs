@@ -3,15 +3,20 @@
 
 mod checkpoint;
 mod collective;
+mod folder;
 mod linear;
 mod norm;
 mod storage;
 mod tensor;
+mod variables;
 
 pub use candle_core;
+pub use candle_nn;
 pub use nccl;
+pub use safetensors;
 
 pub use checkpoint::{Checkpoint, Shard};
 pub use linear::{ColumnParallelLinear, RowParallelLinear};
 pub use storage::device;
 pub use tensor::{TensorExt, recv};
+pub use variables::{average_gradients, broadcast_variables};

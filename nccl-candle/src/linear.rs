@@ -2,10 +2,10 @@
 //!
 //! Their gradients are those of one loss that every rank computes alike.
 
-use candle_core::{D, Module, Result, Tensor};
+use candle_core::{D, Module, Result, Shape, Tensor, bail};
 use nccl::{Comm, ReduceOp::Sum};
 
-use crate::checkpoint::{Checkpoint, Shard};
+use crate::checkpoint::{Checkpoint, Shard, is_plain_float};
 use crate::collective::{Call, Gradient};
 use crate::tensor::{TensorExt, all_gather};
 
@@ -22,6 +22,28 @@ fn add_bias(y: Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
 }
 
+/// The names of a layer's weight, and of its bias if it has one.
+fn parameters(checkpoint: &Checkpoint, layer: &str) -> Result<(String, Option<String>)> {
+    const FIX: &str =
+        "Use a checkpoint that is not quantized, or decode the weight and pass it to `new`";
+    let (weight, bias) = (format!("{layer}.weight"), format!("{layer}.bias"));
+    if !checkpoint.contains(&weight) {
+        let (mut others, prefix) = (checkpoint.names(), format!("{layer}."));
+        others.retain(|&name| name.starts_with(&prefix) && name != bias);
+        if !others.is_empty() {
+            bail!("there is no {weight}, only {others:?}. {FIX}")
+        }
+    }
+    let bias = checkpoint.contains(&bias).then_some(bias);
+    for name in std::iter::once(&weight).chain(&bias) {
+        let dtype = checkpoint.info(name)?.dtype;
+        if !is_plain_float(dtype) {
+            bail!("{name} is {dtype}, and this layer neither unpacks nor scales. {FIX}")
+        }
+    }
+    Ok((weight, bias))
+}
+
 /// A layer of which each rank has some outputs. All ranks give it the same input.
 ///
 /// The backward pass sums the input's gradient over the ranks, for a loss that all compute alike.
@@ -30,61 +52,144 @@ pub struct ColumnParallelLinear {
     weight: Tensor,
     bias: Option<Tensor>,
     comm: Comm,
+    rows: Rows,
+}
+
+/// Which of the whole weight's rows a rank has.
+#[derive(Clone, Copy, Debug)]
+enum Rows {
+    Own,
+    /// Other ranks may have them too.
+    Shared(Shard),
+    /// The whole weight has so many, and zeros follow.
+    Padded(usize),
 }
 
 impl ColumnParallelLinear {
     /// From this rank's rows of a `[outputs, inputs]` weight, and its part of the bias.
+    ///
+    /// If another rank has the same rows, use [`from_shard`](Self::from_shard).
     pub fn new(comm: &Comm, weight: Tensor, bias: Option<Tensor>) -> Self {
         Self {
             weight,
             bias,
             comm: comm.clone(),
+            rows: Rows::Own,
         }
+    }
+
+    /// As [`new`](Self::new), for a shard that several ranks may have, such as a key head. The
+    /// backward pass sums the weight's and the bias's gradients over those ranks.
+    ///
+    /// # Errors
+    /// Unless the shard's `index` is below its `count`.
+    pub fn from_shard(
+        comm: &Comm,
+        weight: Tensor,
+        bias: Option<Tensor>,
+        shard: Shard,
+    ) -> Result<Self> {
+        if shard.index >= shard.count {
+            bail!("{shard:?} is no part of a weight. Its index must be below its count")
+        }
+        Ok(Self {
+            rows: Rows::Shared(shard),
+            ..Self::new(comm, weight, bias)
+        })
     }
 
     /// Reads this rank's shard of `NAME.weight`, and of `NAME.bias` if there is one.
     ///
     /// # Errors
-    /// As [`Checkpoint::shard`].
+    /// As [`Checkpoint::shard`], or if the layer is quantized.
     pub fn load(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         Self::load_shard(comm, checkpoint, name, Shard::of(comm, 0))
     }
 
     /// As [`load`](Self::load), with another shard: ranks that outnumber a model's key and value
-    /// heads must share them.
+    /// heads must share them. To train such a layer, make it with [`from_shard`](Self::from_shard).
     ///
     /// # Errors
-    /// As [`Checkpoint::shard`].
+    /// As [`load`](Self::load).
     pub fn load_shard(
         comm: &Comm,
         checkpoint: &Checkpoint,
         name: &str,
         shard: Shard,
     ) -> Result<Self> {
-        let bias = format!("{name}.bias");
-        let bias = checkpoint
-            .contains(&bias)
-            .then(|| checkpoint.shard(&bias, shard));
-        let weight = checkpoint.shard(&format!("{name}.weight"), shard)?;
-        Ok(Self::new(comm, weight, bias.transpose()?))
+        let (weight, bias) = parameters(checkpoint, name)?;
+        let read = |name: String| checkpoint.shard(&name, shard);
+        Self::from_shard(comm, read(weight)?, bias.map(read).transpose()?, shard)
+    }
+
+    /// As [`load`](Self::load), for outputs that the ranks need not divide, such as a vocabulary.
+    /// `forward` pads the last ranks' outputs with zeros, and
+    /// [`forward_gathered`](Self::forward_gathered) drops those.
+    ///
+    /// # Errors
+    /// As [`Checkpoint::get`], or if the layer is quantized.
+    pub fn load_padded(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
+        let (weight, bias) = parameters(checkpoint, name)?;
+        let (outputs, _) = Shape::from_dims(&checkpoint.info(&weight)?.shape).dims2()?;
+        let each = outputs.div_ceil(comm.size());
+        let [start, end] = [comm.rank(), comm.rank() + 1].map(|rank| outputs.min(rank * each));
+        let read = |name: String| {
+            let dims = &checkpoint.info(&name)?.shape;
+            if dims.first() != Some(&outputs) {
+                bail!("{name} is {dims:?}, but its layer has {outputs} outputs")
+            }
+            if start == end {
+                // candle's kernels take no empty tensor.
+                let row = checkpoint.part(&name, 0, 0..outputs.min(1))?;
+                return Tensor::zeros([&[each], &dims[1..]].concat(), row.dtype(), row.device());
+            }
+            (checkpoint.part(&name, 0, start..end)?).pad_with_zeros(0, 0, each - (end - start))
+        };
+        Ok(Self {
+            rows: Rows::Padded(outputs),
+            ..Self::new(comm, read(weight)?, bias.map(read).transpose()?)
+        })
     }
 
     /// All of the outputs, where `forward` gives this rank's. Collective.
     ///
     /// # Errors
-    /// As [`TensorExt::all_gather`].
+    /// As [`TensorExt::all_gather`], or if there are fewer shards than ranks.
+    #[track_caller]
     pub fn forward_gathered(&self, x: &Tensor) -> Result<Tensor> {
-        all_gather(&self.forward(x)?, &self.comm, D::Minus1, Gradient::OwnPart)
+        if let Rows::Shared(Shard { count, .. }) = self.rows
+            && count < self.comm.size()
+        {
+            bail!(
+                "forward_gathered: {} ranks share {count} shard(s), so outputs would repeat. Load \
+                 the layer with `load_padded`, or `all_gather` what `forward` gives",
+                self.comm.size()
+            )
+        }
+        let all = all_gather(&self.forward(x)?, &self.comm, D::Minus1, Gradient::OwnPart)?;
+        match self.rows {
+            Rows::Padded(outputs) => all.narrow(D::Minus1, 0, outputs)?.contiguous(),
+            _ => Ok(all),
+        }
+    }
+
+    fn with_gradient(&self, x: &Tensor, gradient: Gradient) -> Result<Tensor> {
+        match x.track_op() {
+            true => Call::Copy.apply_with(gradient, &self.comm, x),
+            false => Ok(x.clone()),
+        }
     }
 }
 
 impl Module for ColumnParallelLinear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let x = match x.track_op() {
-            true => Call::Copy.apply_with(Gradient::Call(Call::AllReduce(Sum)), &self.comm, x)?,
-            false => x.clone(),
+        let x = self.with_gradient(x, Gradient::Call(Call::AllReduce(Sum)))?;
+        let parameter = |own: &Tensor| match self.rows {
+            Rows::Shared(shard) => self.with_gradient(own, Gradient::Shared(shard)),
+            _ => Ok(own.clone()),
         };
-        add_bias(multiply(&x, &self.weight)?, self.bias.as_ref())
+        let bias = self.bias.as_ref().map(parameter).transpose()?;
+        add_bias(multiply(&x, &parameter(&self.weight)?)?, bias.as_ref())
     }
 }
 
@@ -110,12 +215,15 @@ impl RowParallelLinear {
     /// Reads this rank's shard of `NAME.weight`, and `NAME.bias` if there is one.
     ///
     /// # Errors
-    /// As [`Checkpoint::shard`].
+    /// As [`Checkpoint::shard`], or if the layer is quantized.
     pub fn load(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
-        let bias = format!("{name}.bias");
-        let bias = checkpoint.contains(&bias).then(|| checkpoint.get(&bias));
-        let weight = checkpoint.shard(&format!("{name}.weight"), Shard::of(comm, 1))?;
-        Ok(Self::new(comm, weight, bias.transpose()?))
+        let (weight, bias) = parameters(checkpoint, name)?;
+        let bias = bias.map(|bias| checkpoint.get(&bias)).transpose()?;
+        Ok(Self::new(
+            comm,
+            checkpoint.shard(&weight, Shard::of(comm, 1))?,
+            bias,
+        ))
     }
 
     /// `forward`, fused with what follows it in a decoder, as in
@@ -123,6 +231,7 @@ impl RowParallelLinear {
     ///
     /// # Errors
     /// As that.
+    #[track_caller]
     pub fn forward_add_rms_norm(
         &self,
         x: &Tensor,
@@ -137,6 +246,7 @@ impl RowParallelLinear {
 }
 
 impl Module for RowParallelLinear {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let part = multiply(x, &self.weight)?;
         let sum = Call::AllReduce(Sum).apply_with(Gradient::Same, &self.comm, &part)?;

@@ -1,84 +1,66 @@
 //! The fused all-reduce, residual and norm, as an op of candle's.
 
-use candle_core::{CpuStorage, CustomOp3, Layout, Result, Shape};
-use nccl::Comm;
-use nccl::cudarc::driver::CudaSlice;
+use candle_core::{CpuStorage, CudaStorage, CustomOp3, Layout, Result, Shape, Tensor};
+use nccl::{Comm, ReduceOp};
 
-use crate::storage::{Number, Storage, failed, output, with_number};
+use crate::collective::Call;
+use crate::storage::{Lent, Outcome, failed, handle, output, with_number};
 
 /// An op has one result, so this stacks the norm and the new residual along a first dimension.
-pub(crate) struct AllReduceAddRmsNorm {
-    pub comm: Comm,
-    pub eps: f32,
-}
-
-type Input<'a, S> = (&'a S, &'a Layout);
-
-impl AllReduceAddRmsNorm {
-    fn forward<S: Storage>(&self, inputs: [Input<'_, S>; 3]) -> Result<(S, Shape)> {
-        let (x, layout) = inputs[0];
-        let comm = x.handle(&self.comm);
-        let result =
-            with_number!(x.dtype(), T => x.beside(&comm, self.run::<T, S>(&comm, inputs)?)?);
-        Ok((result, [&[2], layout.dims()].concat().into()))
-    }
-
-    /// The call works in place, and candle's tensors do not change, so it is given copies.
-    fn run<T: Number, S: Storage>(
-        &self,
-        comm: &Comm,
-        [x, residual, (weight, weight_layout)]: [Input<'_, S>; 3],
-    ) -> Result<CudaSlice<T>> {
-        let len = x.1.shape().elem_count();
-        let mut both = output::<T>(comm, 2 * len).map_err(failed)?;
+#[track_caller]
+pub(crate) fn all_reduce_add_rms_norm(
+    comm: &Comm,
+    [x, residual, weight]: [Tensor; 3],
+    eps: f32,
+) -> Result<Tensor> {
+    let (comm, len) = (handle(&x, comm), x.elem_count());
+    let outcome = with_number!(x.dtype(), T => {
+        // The call works in place, and candle's tensors do not change, so it is given copies.
+        let mut both = output::<T>(&comm, 2 * len).map_err(failed)?;
         let (mut first, mut second) = both.split_at_mut(len);
-        for ((storage, layout), copy) in [(x, &mut first), (residual, &mut second)] {
-            storage.lend(layout, comm, |src| {
-                Ok(comm.stream().memcpy_dtod(src, copy)?)
-            })?;
+        for (input, copy) in [(&x, &mut first), (&residual, &mut second)] {
+            let lent = Lent::<T>::new(input, &comm)?;
+            comm.stream().memcpy_dtod(&lent.view()?, copy).map_err(failed)?;
         }
-        weight.lend(weight_layout, comm, |weight| {
-            comm.all_reduce_add_rms_norm(&mut first, &mut second, weight, self.eps)
-        })?;
-        Ok(both)
-    }
+        let lent = Lent::<T>::new(&weight, &comm)?;
+        let weight = lent.view()?;
+        comm.all_reduce_add_rms_norm(&mut first, &mut second, &weight, eps).map_err(failed)?;
+        let label = format_args!("shape {:?}", x.dims());
+        Call::AllReduce(ReduceOp::Sum).compare(label, &comm, &weight, &mut first)?;
+        Outcome::beside(&x, &comm, both, [&[2], x.dims()].concat().into())?
+    });
+    x.apply_op3(&residual, &weight, Op(outcome))
 }
 
-impl CustomOp3 for AllReduceAddRmsNorm {
+/// It makes a backward pass fail, which would otherwise skip the inputs.
+struct Op(Outcome);
+
+impl CustomOp3 for Op {
     fn name(&self) -> &'static str {
         "all_reduce_add_rms_norm"
     }
 
     fn cpu_fwd(
         &self,
-        x: &CpuStorage,
-        x_layout: &Layout,
-        residual: &CpuStorage,
-        residual_layout: &Layout,
-        weight: &CpuStorage,
-        weight_layout: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
     ) -> Result<(CpuStorage, Shape)> {
-        self.forward([
-            (x, x_layout),
-            (residual, residual_layout),
-            (weight, weight_layout),
-        ])
+        self.0.on_cpu()
     }
 
-    #[cfg(feature = "cuda")]
     fn cuda_fwd(
         &self,
-        x: &candle_core::CudaStorage,
-        x_layout: &Layout,
-        residual: &candle_core::CudaStorage,
-        residual_layout: &Layout,
-        weight: &candle_core::CudaStorage,
-        weight_layout: &Layout,
-    ) -> Result<(candle_core::CudaStorage, Shape)> {
-        self.forward([
-            (x, x_layout),
-            (residual, residual_layout),
-            (weight, weight_layout),
-        ])
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+    ) -> Result<(CudaStorage, Shape)> {
+        self.0.on_gpu()
     }
 }

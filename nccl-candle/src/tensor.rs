@@ -5,35 +5,44 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use nccl::{Comm, ReduceOp};
 
 use crate::collective::{Call, Gradient};
-use crate::norm::AllReduceAddRmsNorm;
+use crate::norm;
 
 /// Collectives and messages on tensors of any layout. Each returns a new tensor.
 ///
-/// All ranks pass the same shape and type. A gradient is that of the sum of all ranks' losses, so
-/// every rank must run the backward pass.
+/// All ranks pass the same shape and type, or a wait gives [`nccl::Error::Mismatch`]. A gradient is
+/// that of the sum of all ranks' losses, so every rank must run the backward pass.
+///
+/// A tensor has no name, so two of one shape look alike. If their order can differ between ranks,
+/// pass [`comm.labelled(name)`](Comm::labelled).
 ///
 /// # Errors
 /// Each method returns those of the [`Comm`] method of its name, in `candle_core::Error::Cuda`, from
 /// which `downcast_ref` gives the [`nccl::Error`].
 pub trait TensorExt {
     /// Combines the ranks' tensors element by element. `Sum` and `Avg` have a gradient.
+    #[track_caller]
     fn all_reduce(&self, comm: &Comm, op: ReduceOp) -> Result<Tensor>;
 
     /// Concatenates the ranks' tensors along `dim`, in rank order. It has a gradient.
+    #[track_caller]
     fn all_gather(&self, comm: &Comm, dim: impl Dim) -> Result<Tensor>;
 
     /// Combines the ranks' tensors, and returns this rank's equal part along `dim`. `Sum` and `Avg`
     /// have a gradient.
+    #[track_caller]
     fn reduce_scatter(&self, comm: &Comm, dim: impl Dim, op: ReduceOp) -> Result<Tensor>;
 
     /// Returns `root`'s tensor. The others give only their shape and type.
+    #[track_caller]
     fn broadcast_from(&self, comm: &Comm, root: usize) -> Result<Tensor>;
 
     /// Sends this tensor to `peer`, which calls [`recv`].
+    #[track_caller]
     fn send(&self, comm: &Comm, peer: usize) -> Result<()>;
 
     /// Adds the sum of the ranks' tensors to `residual`, and returns the RMSNorm of that along the
     /// last dimension, and then that itself. It has no gradient.
+    #[track_caller]
     fn all_reduce_add_rms_norm(
         &self,
         comm: &Comm,
@@ -47,6 +56,7 @@ pub trait TensorExt {
 ///
 /// # Errors
 /// Those of [`Comm::recv`].
+#[track_caller]
 pub fn recv(
     comm: &Comm,
     peer: usize,
@@ -57,6 +67,7 @@ pub fn recv(
     Call::Recv(peer).apply(comm, &Tensor::zeros(shape, dtype, device)?)
 }
 
+#[track_caller]
 pub(crate) fn all_gather(
     x: &Tensor,
     comm: &Comm,
@@ -91,7 +102,9 @@ impl TensorExt for Tensor {
         dims.insert(dim, ranks);
         let mut order = Vec::from_iter(0..dims.len());
         order[..=dim].rotate_right(1);
-        Call::ReduceScatter(op).apply(comm, &self.reshape(dims)?.permute(order)?)
+        let (call, parts) = (Call::ReduceScatter(op), self.reshape(dims)?.permute(order)?);
+        let label = format_args!("shape {:?} along {dim}", self.dims());
+        call.apply_as(label, call.gradient(), comm, &parts)
     }
 
     fn broadcast_from(&self, comm: &Comm, root: usize) -> Result<Tensor> {
@@ -118,12 +131,19 @@ impl TensorExt for Tensor {
                 weight.dims()
             )
         }
-        let op = AllReduceAddRmsNorm {
-            comm: comm.clone(),
-            eps,
-        };
-        let both =
-            (self.contiguous()?).apply_op3(&residual.contiguous()?, &weight.contiguous()?, op)?;
+        if !(residual.device().same_device(self.device())
+            && weight.device().same_device(self.device()))
+        {
+            bail!(
+                "all_reduce_add_rms_norm: its tensors are on different devices. Move them with `to_device`"
+            )
+        }
+        let inputs = [
+            self.contiguous()?,
+            residual.contiguous()?,
+            weight.contiguous()?,
+        ];
+        let both = norm::all_reduce_add_rms_norm(comm, inputs, eps)?;
         Ok((both.get(0)?, both.get(1)?))
     }
 }

@@ -2,12 +2,15 @@
 //!
 //! Three processes share the first GPU. Without the feature `cuda`, and with no GPU, it is emulated.
 
+mod common;
+
 use candle_core::{DType, Device, Module, Tensor, Var};
+use candle_nn::{Init, VarMap};
 use nccl::Comm;
 use nccl::ReduceOp::{Avg, Max, Sum};
 use nccl_candle::{Checkpoint, ColumnParallelLinear, RowParallelLinear, Shard, TensorExt};
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+use common::{Result, assert_fails};
 
 const RANKS: usize = 3;
 
@@ -19,7 +22,19 @@ fn main() -> Result {
     builder.spawn_processes_on(&[0; RANKS], |comm| {
         let device = nccl_candle::device(&comm)?;
         let rank = Rank { comm, device };
-        for test in [collectives, messages, norm, layers, refusals, damaged_files] {
+        for test in [
+            collectives,
+            messages,
+            norm,
+            layers,
+            refusals,
+            fp8_moves,
+            quantized_layers,
+            padded_layers,
+            shared_head,
+            variables,
+            mismatches,
+        ] {
             test(&rank)?;
         }
         println!("rank {} passed on {:?}", rank.comm.rank(), rank.device);
@@ -90,12 +105,6 @@ impl Rank {
 
 fn gradient(loss: &Tensor, of: &Tensor) -> Result<Tensor> {
     Ok(loss.backward()?.remove(of).ok_or("no gradient")?)
-}
-
-#[track_caller]
-fn assert_fails<T>(outcome: candle_core::Result<T>, text: &str) {
-    let error = outcome.err().expect("it should fail").to_string();
-    assert!(error.contains(text), "{text:?} is not in {error}");
 }
 
 fn collectives(rank: &Rank) -> Result {
@@ -237,21 +246,188 @@ fn refusals(rank: &Rank) -> Result {
     Ok(comm.barrier()?)
 }
 
-fn damaged_files(rank: &Rank) -> Result {
-    let folder = tempfile::tempdir()?;
-    let open = || Checkpoint::open(folder.path(), DType::F32, &rank.device);
-    assert_fails(open(), "holds no tensors");
-    let file = folder.path().join("model.safetensors");
-    rank.noise(0, &[4])?.save_safetensors("x", &file)?;
-    let bytes = std::fs::read(&file)?;
-    for damaged in [
-        &bytes[..3],
-        &bytes[..20],
-        &bytes[..bytes.len() - 1],
-        b"version https://git-lfs",
-    ] {
-        std::fs::write(&file, damaged)?;
-        assert_fails(open(), "Download it again");
+fn fp8_moves(rank: &Rank) -> Result {
+    let comm = &rank.comm;
+    let of = |seed: usize| {
+        let bytes = [1, 0x38, 0xc0, 0x7e].map(|byte| byte - seed.min(1) as u8);
+        Tensor::from_raw_buffer(&bytes, DType::F8E4M3, &[2, 2], &rank.device)
+    };
+    let wide = |x: Tensor| x.to_device(&Device::Cpu)?.to_dtype(DType::F32);
+    let (own, all) = (of(comm.rank())?, [of(0)?, of(1)?, of(2)?].map(wide));
+    let all = all.into_iter().collect::<candle_core::Result<Vec<_>>>()?;
+    let (first, gathered) = (own.broadcast_from(comm, 0)?, own.all_gather(comm, 0)?);
+    comm.synchronize()?;
+    rank.assert_close(&wide(first)?, &all[0])?;
+    rank.assert_close(&wide(gathered)?, &Tensor::cat(&all, 0)?)
+}
+
+fn quantized_layers(rank: &Rank) -> Result {
+    let (comm, file) = (&rank.comm, tempfile::NamedTempFile::new()?);
+    let tensors = [
+        ("fp8.weight", DType::F8E4M3),
+        ("fp8.weight_scale", DType::F32),
+        ("packed.qweight", DType::I32),
+    ];
+    let tensors =
+        tensors.map(|(name, dtype)| Ok((name, Tensor::zeros((3, 3), dtype, &Device::Cpu)?)));
+    candle_core::safetensors::save(&tensors.into_iter().collect::<Result<_>>()?, &file)?;
+    let checkpoint = Checkpoint::open(&file, DType::F32, &rank.device)?;
+    for (name, cause) in [("fp8", "is F8_E4M3"), ("packed", "packed.qweight")] {
+        assert_fails(ColumnParallelLinear::load(comm, &checkpoint, name), cause);
+        assert_fails(
+            ColumnParallelLinear::load_padded(comm, &checkpoint, name),
+            cause,
+        );
+        assert_fails(RowParallelLinear::load(comm, &checkpoint, name), cause);
     }
     Ok(())
+}
+
+fn padded_layers(rank: &Rank) -> Result {
+    // Of 4 outputs the last rank has none.
+    for outputs in [4, 5, 6] {
+        let (weight, bias) = (rank.noise(0, &[outputs, 2])?, rank.noise(1, &[outputs])?);
+        let file = tempfile::NamedTempFile::new()?;
+        let tensors = [("head.weight", weight.clone()), ("head.bias", bias.clone())];
+        candle_core::safetensors::save(&tensors.into(), &file)?;
+        let checkpoint = Checkpoint::open(&file, DType::F32, &rank.device)?;
+        let head = ColumnParallelLinear::load_padded(&rank.comm, &checkpoint, "head")?;
+        let x = Var::from_tensor(&rank.noise(2, &[3, 2])?)?;
+        let ours = head.forward_gathered(&x)?;
+        let theirs = candle_nn::Linear::new(weight, Some(bias)).forward(&x)?;
+        rank.assert_close(&ours, &theirs)?;
+        let of = |y: Tensor| gradient(&y.sqr()?.sum_all()?, &x);
+        rank.assert_close(&of(ours)?, &of(theirs)?)?;
+    }
+    Ok(())
+}
+
+fn shared_head(rank: &Rank) -> Result {
+    let (comm, own) = (&rank.comm, rank.comm.rank());
+    let ones = |dims: &[usize]| Var::ones(dims, DType::F32, &rank.device);
+    let (weight, bias, x) = (ones(&[1, 1])?, ones(&[1])?, ones(&[1, 1])?);
+    let layer = |index| {
+        let (weight, bias) = (weight.as_tensor().clone(), bias.as_tensor().clone());
+        let shard = Shard {
+            dim: 0,
+            index,
+            count: 2,
+        };
+        ColumnParallelLinear::from_shard(comm, weight, Some(bias), shard)
+    };
+    // The ranks use their heads 1, 4 and 2 times, and the first and the last share one.
+    let key = layer(own % 2)?;
+    let gradients = (key.forward(&x)? * [1.0, 4.0, 2.0][own])?
+        .sum_all()?
+        .backward()?;
+    let of_head = [3.0, 4.0, 3.0][own];
+    for (variable, expected) in [(&weight, of_head), (&bias, of_head), (&x, 7.0)] {
+        let actual = gradients.get(variable).ok_or("no gradient")?;
+        rank.assert_close(actual, &(variable.as_tensor() * expected)?)?;
+    }
+    assert_fails(key.forward_gathered(&x), "outputs would repeat");
+    assert_fails(layer(2), "below its count");
+    Ok(())
+}
+
+fn variables(rank: &Rank) -> Result {
+    let (comm, own, map) = (&rank.comm, rank.comm.rank(), VarMap::new());
+    let named = |number: usize| {
+        let start = Init::Const((number + 100 * own) as f64);
+        map.get(2, &format!("v{number}"), start, DType::F32, &rank.device)
+    };
+    let all = (0..12)
+        .map(named)
+        .collect::<candle_core::Result<Vec<_>>>()?;
+    let filled = |value: usize| Tensor::full(value as f32, 2, &rank.device);
+    nccl_candle::broadcast_variables(comm, &map, 1)?;
+    for (number, variable) in all.iter().enumerate() {
+        rank.assert_close(variable, &filled(number + 100)?)?;
+    }
+
+    // No rank uses the last variable, and only rank 0 the one before it.
+    let mut loss = if own == 0 {
+        (&all[10] * 33.0)?
+    } else {
+        filled(0)?
+    };
+    for (number, variable) in all[..10].iter().enumerate() {
+        loss = (loss + variable * (number + own) as f64)?;
+    }
+    let mut gradients = loss.sum_all()?.backward()?;
+    nccl_candle::average_gradients(comm, &map, &mut gradients)?;
+    for (number, variable) in all[..11].iter().enumerate() {
+        rank.assert_close(
+            gradients.get(variable).ok_or("no gradient")?,
+            &filled(number + 1)?,
+        )?;
+    }
+    assert!(gradients.get(&all[11]).is_none());
+    Ok(())
+}
+
+/// Rank 0 differs from the others. Each error must say how, and give a line of this file.
+fn mismatches(rank: &Rank) -> Result {
+    let is_odd = rank.comm.rank() == 0;
+    let (x, name) = match is_odd {
+        true => (rank.noise(0, &[3, 6])?, "left"),
+        false => (rank.noise(0, &[6, 3])?, "right"),
+    };
+    let (square, row) = (rank.noise(0, &[3, 3])?, rank.noise(0, &[3])?);
+    let batch = x.reshape(if is_odd { (2, 3, 3) } else { (3, 2, 3) })?;
+    let map = VarMap::new();
+    map.get(2, name, Init::Const(0.0), DType::F32, &rank.device)?;
+    let mut gradients = map.all_vars()[0].sum_all()?.backward()?;
+
+    let check = |text: &str, call: &mut dyn FnMut(&Comm) -> candle_core::Result<()>| -> Result {
+        let comm = rank.comm.split(Some(0), 0)?.ok_or("no communicator")?;
+        let error = match call(&comm) {
+            Ok(()) => comm.barrier().expect_err(text).to_string(),
+            Err(error) => error.to_string(),
+        };
+        for part in ["different calls", text, file!()] {
+            assert!(error.contains(part), "{part:?} is not in {error}");
+        }
+        assert!(!error.contains("src/"), "{error}");
+        // Otherwise the rank would fail with it.
+        assert_fails(comm.close(), "different calls");
+        Ok(())
+    };
+    check("[3, 6]", &mut |comm| x.all_reduce(comm, Sum).map(drop))?;
+    check("[3, 6]", &mut |comm| x.all_gather(comm, 0).map(drop))?;
+    check("[3, 6]", &mut |comm| x.broadcast_from(comm, 0).map(drop))?;
+    check("[3, 6]", &mut |comm| match comm.rank() {
+        0 => x.send(comm, 1),
+        1 => nccl_candle::recv(comm, 0, (6, 3), DType::F32, &rank.device).map(drop),
+        _ => Ok(()),
+    })?;
+    check("along 1", &mut |comm| {
+        square
+            .reduce_scatter(comm, usize::from(is_odd), Sum)
+            .map(drop)
+    })?;
+    check("[2, 3, 3]", &mut |comm| {
+        batch
+            .all_reduce_add_rms_norm(comm, &batch, &row, 0.1)
+            .map(drop)
+    })?;
+    check("[2, 3, 3]", &mut |comm| {
+        RowParallelLinear::new(comm, square.clone(), None)
+            .forward(&batch)
+            .map(drop)
+    })?;
+    check("[2, 3, 3]", &mut |comm| {
+        ColumnParallelLinear::new(comm, square.clone(), None)
+            .forward_gathered(&batch)
+            .map(drop)
+    })?;
+    check("left", &mut |comm| {
+        row.all_reduce(&comm.labelled(name), Sum).map(drop)
+    })?;
+    check("left", &mut |comm| {
+        nccl_candle::broadcast_variables(comm, &map, 0)
+    })?;
+    check("left", &mut |comm| {
+        nccl_candle::average_gradients(comm, &map, &mut gradients)
+    })
 }

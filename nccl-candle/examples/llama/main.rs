@@ -3,6 +3,7 @@
 
 mod config;
 mod model;
+mod weights;
 
 use std::path::PathBuf;
 
@@ -47,7 +48,7 @@ fn main() -> std::process::ExitCode {
 }
 
 fn start(options: &Options) -> Result {
-    let config = Config::read(&options.model.join("config.json"))?;
+    let config = Config::read(&options.model)?;
     if let Some(token) = (options.prompt.iter()).find(|&&token| token as usize >= config.vocab_size)
     {
         return Err(format!(

@@ -1,11 +1,12 @@
 //! A Llama whose attention heads and hidden units are divided among the ranks.
 
 use candle_core::{DType, Module, Result, Tensor, bail};
-use candle_nn::{ops, rotary_emb};
+use candle_nn::{Activation, ops, rotary_emb};
 use nccl::Comm;
 use nccl_candle::{Checkpoint, ColumnParallelLinear as Column, RowParallelLinear as Row, Shard};
 
 use crate::config::Config;
+use crate::weights;
 
 pub struct Llama {
     embedding: Tensor,
@@ -13,6 +14,7 @@ pub struct Llama {
     layers: Vec<Layer>,
     head: Column,
     frequencies: Tensor,
+    activation: Activation,
     eps: f32,
     position: usize,
 }
@@ -46,6 +48,7 @@ struct Positions {
 
 impl Llama {
     pub fn load(comm: &Comm, config: &Config, checkpoint: &Checkpoint) -> Result<Self> {
+        weights::check(config, checkpoint)?;
         let (ranks, key_heads) = (comm.size(), config.key_value_heads());
         if !config.num_attention_heads.is_multiple_of(ranks)
             || !ranks.max(key_heads).is_multiple_of(ranks.min(key_heads))
@@ -85,20 +88,17 @@ impl Llama {
                 next_norm: input_norm(layer + 1)?,
             })
         };
-        let embedding = checkpoint.get("model.embed_tokens.weight")?;
-        let head = if config.tie_word_embeddings {
-            "model.embed_tokens"
-        } else {
-            "lm_head"
-        };
+        let [embedding, head] = weights::ends(config, checkpoint);
+        let embedding = checkpoint.get(&format!("{embedding}.weight"))?;
         Ok(Self {
             first_norm: input_norm(0)?,
             layers: (0..config.num_hidden_layers)
                 .map(layer)
                 .collect::<Result<_>>()?,
-            head: Column::load(comm, checkpoint, head)?,
+            head: Column::load_padded(comm, checkpoint, head)?,
             frequencies: Tensor::new(config.frequencies(), embedding.device())?,
             embedding,
+            activation: config.activation,
             eps: config.rms_norm_eps,
             position: 0,
         })
@@ -117,7 +117,8 @@ impl Llama {
                 &layer.mlp_norm,
                 eps,
             )?;
-            let hidden = (layer.gate.forward(&x)?.silu()? * layer.up.forward(&x)?)?;
+            let gate = self.activation.forward(&layer.gate.forward(&x)?)?;
+            let hidden = (gate * layer.up.forward(&x)?)?;
             (x, residual) =
                 layer
                     .down
