@@ -19,6 +19,7 @@ use crate::os::deadline::Deadline;
 use crate::os::environment::set_defaults;
 use crate::os::helper::STACK_BYTES;
 use crate::os::mutex::lock;
+use crate::supervise::registry;
 use crate::supervise::scope::Scope;
 use crate::types::error::{Error, Origin};
 use crate::types::unique_id::UniqueId;
@@ -127,7 +128,7 @@ impl CommBuilder {
             };
             let started = Vec::from_iter(comms.into_iter().filter_map(start));
             drop(sender);
-            print_if_held_back(&scope, &reasons);
+            print_if_held_back(&reasons);
             let joined = started.into_iter().map(|thread| thread.join());
             Vec::from_iter(joined.filter_map(|value| value.unwrap_or_else(|p| resume_unwind(p))))
         });
@@ -164,13 +165,13 @@ impl CommBuilder {
 }
 
 /// Returns once the ranks have dropped their senders, or the first failure has been printed.
-fn print_if_held_back(scope: &Scope, reasons: &Receiver<(usize, String)>) {
+fn print_if_held_back(reasons: &Receiver<(usize, String)>) {
     let Ok((rank, reason)) = reasons.recv() else {
         return;
     };
     let deadline = Deadline::after(Some(AFTER_ANY));
     while reasons.recv_timeout(AFTER_LAUNCH) == Err(RecvTimeoutError::Timeout) {
-        if scope.is_blocked() || deadline.has_passed() {
+        if registry::is_program_launching() || deadline.has_passed() {
             let text = format!(
                 "nccl: rank {rank} failed first: {reason}\n  Another rank has yet to return, so \
                  `spawn_threads` cannot give this error yet.\n"

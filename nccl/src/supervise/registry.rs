@@ -29,6 +29,11 @@ pub(super) fn all() -> Vec<Arc<CommState>> {
     lock(&ALL).iter().filter_map(Weak::upgrade).collect()
 }
 
+/// Whether a thread of the program's is in a launch, on any communicator.
+pub(crate) fn is_program_launching() -> bool {
+    (all().iter()).any(|state| state.progress.is_program_launching())
+}
+
 /// The program will be handed an error within `delay`.
 pub(super) fn pause_watchdog(delay: Duration) {
     let mut until = lock(&PAUSED_UNTIL);

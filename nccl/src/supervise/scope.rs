@@ -205,17 +205,6 @@ impl Scope {
         self.close(|member| member.world_rank == world_rank);
     }
 
-    /// Whether a thread is in a launch that has not returned since the abort.
-    pub(crate) fn is_blocked(&self) -> bool {
-        let states = Vec::from_iter(
-            lock(&self.members)
-                .all
-                .iter()
-                .filter_map(|it| it.state.upgrade()),
-        );
-        (states.iter()).any(|state| state.progress.is_program_launching())
-    }
-
     /// The order is that of making, reversed, and so the same on all ranks.
     fn close(&self, is_chosen: impl Fn(&Member) -> bool) {
         let mut members = lock(&self.members);
