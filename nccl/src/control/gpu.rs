@@ -142,10 +142,10 @@ pub(super) struct Order {
 }
 
 impl Order {
-    pub fn of(device: usize) -> Arc<Mutex<Self>> {
-        type ByProcessAndDevice = BTreeMap<(u32, usize), Arc<Mutex<Order>>>;
+    pub fn of(uuid: [u8; 16]) -> Arc<Mutex<Self>> {
+        type ByProcessAndDevice = BTreeMap<(u32, [u8; 16]), Arc<Mutex<Order>>>;
         static ALL: Mutex<ByProcessAndDevice> = Mutex::new(BTreeMap::new());
-        let (next, all, key) = (1, Vec::new(), (Process::current().number(), device));
+        let (next, all, key) = (1, Vec::new(), (Process::current().number(), uuid));
         let new = || Arc::new(Mutex::new(Self { next, all }));
         Arc::clone(lock(&ALL).entry(key).or_insert_with(new))
     }

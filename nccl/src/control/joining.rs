@@ -323,7 +323,7 @@ impl Joining {
         let board = Board::open(file, local, is_local, self.family.take()).map(Arc::new);
         let board = board
             .inspect_err(|error| log::info!("waits use a socket, since /dev/shm fails: {error}"));
-        let (job, order) = (self.job.unwrap_or(name), Order::of(self.own.device));
+        let (job, order) = (self.job.unwrap_or(name), Order::of(self.own.uuid));
         let shared = Shared::new(
             self.key.clone(),
             (job, title),

@@ -19,8 +19,7 @@ pub(crate) struct Gpu {
 /// What a rank says of itself when it joins.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Own {
-    /// The GPU's number in this process.
-    pub device: usize,
+    pub uuid: [u8; 16],
     pub gpu: Gpu,
     pub world_rank: Option<usize>,
 }

@@ -42,7 +42,11 @@ impl Job {
                 },
             )
         };
-        let orders = Vec::from_iter(hosts.iter().map(|_| Order::of(1000 + new_id() as usize)));
+        let orders = Vec::from_iter(
+            hosts
+                .iter()
+                .map(|_| Order::of(u128::from(new_id()).to_le_bytes())),
+        );
         for (number, ranks) in communicators.iter().enumerate() {
             for &rank in ranks {
                 let (key, roster) = (

@@ -173,9 +173,10 @@ impl PendingComm {
 
     fn own(&self) -> Result<Own> {
         let context = self.stream.context();
+        let failed = |error| self.caller.origin.cuda(error);
         Ok(Own {
-            device: context.ordinal(),
-            gpu: neighbours::gpu_of(context).map_err(|error| self.caller.origin.cuda(error))?,
+            uuid: device::uuid(context.cu_device()).map_err(failed)?,
+            gpu: neighbours::gpu_of(context).map_err(failed)?,
             world_rank: self.params.settings.world_rank,
         })
     }

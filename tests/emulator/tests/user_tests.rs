@@ -1,6 +1,7 @@
 //! Ordinary `#[test]`s on the emulator, as a user writes them. They share a process and run at once.
 
 use std::panic::catch_unwind;
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nccl::cudarc::driver::{LaunchConfig, PushKernelArg};
@@ -79,13 +80,13 @@ fn one_ranks_failed_assertion_fails_the_test() {
 
 #[derive(Debug)]
 enum Own {
-    Nccl,
+    Nccl(#[expect(dead_code, reason = "a failed test prints it")] nccl::Error),
     BadShard(usize),
 }
 
 impl From<nccl::Error> for Own {
-    fn from(_: nccl::Error) -> Self {
-        Self::Nccl
+    fn from(error: nccl::Error) -> Self {
+        Self::Nccl(error)
     }
 }
 
@@ -127,6 +128,44 @@ fn the_first_error_is_returned_and_ends_every_wait() {
 fn the_first_panic_is_resumed_with_its_value() {
     let outcome = catch_unwind(|| fail_among_waiting_ranks(|| std::panic::panic_any(7_u8)));
     assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&7_u8));
+}
+
+#[test]
+fn a_failure_stays_within_its_test() -> Result {
+    let (has_launched, is_waiting, has_failed) =
+        (Barrier::new(2), Barrier::new(2), Barrier::new(2));
+    let failing_test = || {
+        nccl_emulator::install(2).unwrap();
+        let outcome = nccl::spawn_threads(|comm| {
+            let mut x = comm.alloc::<f32>(8, MemoryKind::Plain)?;
+            if comm.rank() == 0 {
+                comm.all_reduce_in_place(&mut x, Sum)?;
+                has_launched.wait();
+                is_waiting.wait();
+                return Err(Own::BadShard(0));
+            }
+            Ok(comm.without_deadline().recv_bytes(0)?)
+        });
+        has_failed.wait();
+        assert!(matches!(outcome, Err(Own::BadShard(0))), "{outcome:?}");
+    };
+    nccl_emulator::install(2)?;
+    std::thread::scope(|threads| {
+        threads.spawn(failing_test);
+        nccl::spawn_threads(|comm| {
+            let mut x = comm.alloc::<f32>(8, MemoryKind::Plain)?;
+            if comm.rank() == 0 {
+                has_launched.wait();
+                comm.all_reduce_in_place(&mut x, Sum)?;
+                is_waiting.wait();
+            } else {
+                has_failed.wait();
+                comm.all_reduce_in_place(&mut x, Sum)?;
+            }
+            comm.synchronize()
+        })
+    })?;
+    Ok(())
 }
 
 #[test]
@@ -172,7 +211,7 @@ fn an_abort_frees_nothing_under_queued_kernels() -> Result {
 #[test]
 fn ranks_that_recover_succeed() -> Result {
     nccl_emulator::install(3)?;
-    let (folder, all_connected) = (std::env::temp_dir(), std::sync::Barrier::new(3));
+    let (folder, all_connected) = (std::env::temp_dir(), Barrier::new(3));
     let sizes = nccl::spawn_threads(|comm| {
         all_connected.wait();
         if comm.rank() == 2 {

@@ -57,7 +57,7 @@ pub extern "C" fn cuDeviceGetPCIBusId(out: Ptr<u8>, capacity: i32, device: i32) 
 }
 
 pub extern "C" fn cuDeviceGetUuid(out: Ptr<[u8; 16]>, device: i32) -> Status {
-    answer(out, || Ok([checked(device)? as u8 + 1; 16]))
+    answer(out, || checked(device).map(devices::uuid))
 }
 
 pub extern "C" fn cuDeviceGetUuid_v2(out: Ptr<[u8; 16]>, device: i32) -> Status {
