@@ -100,7 +100,7 @@ cfg_if::cfg_if! {
         pub use types::buffer::{Buffer, BufferMut, Source, Target};
         pub use types::element::{DataType, Element};
         pub use types::error::{Error, Origin, Result};
-        pub use types::paths::{AllReducePath, AllReducePaths};
+        pub use types::paths::{AllReducePath, AllReducePaths, PartPaths};
         pub use types::raw_buffer::{RawBuffer, TypedRawBuffer, Untyped};
         pub use types::reduction::{PreMulSum, ReduceOp, Reduction};
         pub use types::unique_id::UniqueId;

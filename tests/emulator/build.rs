@@ -1,13 +1,14 @@
 //! Builds the stand-in shared libraries, which export every `pub extern "C" fn` of
-//! `src/cuda` and `src/nccl`, and the table that maps those names back to Rust.
+//! `src/cuda`, `src/nccl` and `src/nvml`, and the table that maps those names back to Rust.
 
 use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 
 /// Each module, with the sonames that it answers to. `models` has no entry points, so its library
 /// is the empty one that stands in for InfiniBand's.
-const LIBRARIES: [(&str, &[&str]); 3] = [
+const LIBRARIES: [(&str, &[&str]); 4] = [
     ("cuda", &["libcuda.so", "libcuda.so.1"]),
     ("nccl", &["libnccl.so.2"]),
+    ("nvml", &["libnvidia-ml.so.1"]),
     ("models", &["libibverbs.so.1"]),
 ];
 

@@ -235,6 +235,16 @@ fn main() -> std::process::ExitCode {
         .emulator_only(why::SLOW)
         .register(&mut suite);
 
+    let scenarios = scenarios![
+        absence::our_kernel_names_the_absent_rank,
+        absence::a_rank_panics,
+        aborting::races_with_calls_and_drop,
+        recovery::revoke_then_shrink,
+    ];
+    Series::new("pipelined", Threads, scenarios)
+        .force_path("pipelined")
+        .register(&mut suite);
+
     let leak = scenarios![cycles::failed_host_collectives_keep_no_memory];
     Series::new("leaks", Threads, leak.clone())
         .emulator_only(why::FREE_MEMORY)

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use nccl::AllReducePath::{self, OneShot, Ordered, TwoShot};
+use nccl::AllReducePath::{self, OneShot, Ordered, Pipelined, TwoShot};
 use nccl::ReduceOp::Sum;
-use nccl::cudarc::driver::CudaSlice;
 use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use nccl::cudarc::driver::{CudaSlice, CudaViewMut};
 use nccl::{AllReduce, AllReduceAddRmsNorm, Comm, Graph, RecvFrom, SendTo};
 use nccl_harness::fixture::{Fixture, builder, terms_of, without_tracking};
 use nccl_harness::{Result, Suite};
@@ -16,7 +16,7 @@ use crate::worlds::{PEER_PATHS, case, together};
 const LEN: usize = 1003;
 
 pub fn register(suite: &mut Suite) {
-    for path in [OneShot, TwoShot, Ordered] {
+    for path in [OneShot, TwoShot, Pipelined, Ordered] {
         case(suite, path, "in_a_group", in_a_group).on("p2,p3,t4");
         case(suite, path, "in_one_ranks_group", in_one_ranks_group).on("p2,t4");
         case(suite, path, "in_a_graph", in_a_graph).on("p2,t4");
@@ -25,6 +25,13 @@ pub fn register(suite: &mut Suite) {
     }
     for path in PEER_PATHS {
         case(suite, path, "in_a_capture", in_a_capture).on("p2,t2");
+        case(
+            suite,
+            path,
+            "grouped_with_a_message",
+            grouped_with_a_message,
+        )
+        .on("p2,t2");
     }
 }
 
@@ -104,6 +111,50 @@ fn in_one_ranks_group(fixture: &Fixture, _: AllReducePath) -> Result {
     [first, last]
         .iter()
         .try_for_each(|it| fixture.assert_holds(it, &fixture.sums(7)))
+}
+
+/// Rank 0 groups a sum with a send that is too large to finish unanswered. Rank 1 makes its calls one by
+/// one, in either order.
+fn grouped_with_a_message(fixture: &Fixture, path: AllReducePath) -> Result {
+    const MESSAGE: usize = 2 << 20;
+    let comm = &*fixture.comm;
+    fixture.between_barriers(|| Ok(comm.connect()?))?;
+    for receives_first in [true, false] {
+        let calls =
+            |comm: &Comm, x: &mut CudaViewMut<'_, f32>, message: &mut CudaViewMut<'_, u32>| {
+                if comm.rank() == 0 {
+                    return nccl::group(|group| {
+                        group.add(comm, SendTo::new(&*message, 1))?;
+                        group.add(comm, AllReduce::in_place(x, Sum))
+                    });
+                }
+                if receives_first {
+                    comm.recv(message, 0)?;
+                    return comm.all_reduce_in_place(x, Sum);
+                }
+                comm.all_reduce_in_place(x, Sum)?;
+                comm.recv(message, 0)
+            };
+        let mut graph = Graph::new(
+            comm,
+            (
+                terms(fixture)?,
+                fixture.upload(&vec![7 + comm.rank() as u32; MESSAGE])?,
+            ),
+        );
+        together(fixture, path, || {
+            let (mut x, mut message) = graph.views_mut();
+            calls(comm, &mut x, &mut message)
+        })?;
+        together(fixture, path, || {
+            graph.record(|recorder, (mut x, mut message)| calls(recorder, &mut x, &mut message))
+        })?;
+        together(fixture, path, || graph.replay())?;
+        let (x, message) = fixture.between_barriers(|| Ok(graph.into_buffers()))?;
+        assert_bits(fixture, &x, &summed(fixture, 2))?;
+        fixture.assert_holds(&message, &vec![7; MESSAGE])?;
+    }
+    Ok(())
 }
 
 /// An odd number of calls, so that replays start in either half of the inbox.

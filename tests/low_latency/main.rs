@@ -1,16 +1,20 @@
-//! The library's own all-reduce: its paths, the fused norm, and reproducible sums.
+//! The library's own kernels: their paths, the fused norm, and reproducible sums.
 
 mod launches;
 mod norm;
 mod numbers;
+mod parts;
 mod reproducible;
 mod set_up;
 mod sums;
+mod windows;
 mod worlds;
 
 fn main() -> std::process::ExitCode {
     let mut suite = nccl_harness::Suite::new();
     sums::register(&mut suite);
+    parts::register(&mut suite);
+    windows::register(&mut suite);
     norm::register(&mut suite);
     launches::register(&mut suite);
     reproducible::register(&mut suite);

@@ -1,6 +1,6 @@
 //! The sum with a residual and an RMSNorm.
 
-use nccl::AllReducePath::{self, Nccl, OneShot, Ordered, TwoShot};
+use nccl::AllReducePath::{self, Nccl, OneShot, Ordered, Pipelined, TwoShot};
 use nccl::Error;
 use nccl_harness::fixture::{Fixture, assert_fails, assert_says, builder};
 use nccl_harness::{Result, Suite};
@@ -11,7 +11,7 @@ use crate::worlds::{case, together};
 const EPS: f32 = 0.01;
 
 pub fn register(suite: &mut Suite) {
-    for path in [OneShot, TwoShot, Ordered, Nccl] {
+    for path in [OneShot, TwoShot, Pipelined, Ordered, Nccl] {
         case(suite, path, "norm::any_hidden_size", |fixture, path| {
             each_type!(any_hidden_size(fixture, path))
         });

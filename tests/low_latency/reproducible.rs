@@ -1,7 +1,7 @@
 //! An element's sum has the same bits wherever it stands, and on every path.
 
 use half::bf16;
-use nccl::AllReducePath::{self, OneShot, Ordered, TwoShot};
+use nccl::AllReducePath::{self, OneShot, Ordered, Pipelined, TwoShot};
 use nccl::ReduceOp::{Avg, Max, Prod, Sum};
 use nccl::{DataType, PreMulSum};
 use nccl_harness::fixture::{Fixture, assert_fails, builder};
@@ -11,7 +11,7 @@ use crate::numbers::{Float, assert_bits, each_type, ordered_sum, read, sums, val
 use crate::worlds::{assert_path, case, together};
 
 pub fn register(suite: &mut Suite) {
-    for path in [OneShot, TwoShot, Ordered] {
+    for path in [OneShot, TwoShot, Pipelined, Ordered] {
         case(suite, path, "reproducible::averages", |fixture, path| {
             each_type!(averages(fixture, path))
         })
@@ -22,6 +22,10 @@ pub fn register(suite: &mut Suite) {
     })
     .on("p1,p3,t4");
     case(suite, OneShot, "reproducible::parts", parts::<bf16>).on("p3");
+    case(suite, Pipelined, "reproducible::parts", |fixture, path| {
+        each_type!(parts(fixture, path))
+    })
+    .on("p3,t4");
     case(
         suite,
         Ordered,
@@ -155,7 +159,7 @@ fn fused_and_scalar(fixture: &Fixture, path: AllReducePath) -> Result {
 fn a_row_in_any_batch(fixture: &Fixture, _: AllReducePath) -> Result {
     const ROW: usize = 5121;
     let (weight, mut results) = (fixture.upload(&values::<f32>(100, ROW))?, Vec::new());
-    for path in [OneShot, TwoShot, Ordered] {
+    for path in [OneShot, TwoShot, Pipelined, Ordered] {
         let comm = fixture.join(builder().force_path(path))?;
         for rows in [1, 6] {
             let paths = comm.all_reduce_paths();

@@ -38,6 +38,34 @@ pub fn register(suite: &mut Suite) {
     on_one_host(falls_back(suite, "without_p2p", "NCCL_P2P_DISABLE is 1"))
         .env("NCCL_P2P_DISABLE", 1)
         .on("t2");
+    for (name, level, reason) in [
+        (
+            "over_a_host_bridge",
+            "",
+            "linked by PHB, and NCCL_P2P_LEVEL allows only PXB",
+        ),
+        (
+            "beyond_the_level",
+            "pix",
+            "linked by PHB, and NCCL_P2P_LEVEL allows only PIX",
+        ),
+    ] {
+        on_one_host(falls_back(suite, name, reason))
+            .env("NCCL_EMULATOR_NO_NVLINK", 1)
+            .env("NCCL_P2P_LEVEL", level)
+            .emulator_only(why::INJECTS)
+            .on("t4");
+    }
+    for (name, has_no_nvlink, level) in [("over_nvlink", 0, "NVL"), ("within_the_level", 1, "PHB")]
+    {
+        case(suite, OneShot, name, |fixture, _| {
+            assert_sums(fixture, &fixture.comm)
+        })
+        .env("NCCL_EMULATOR_NO_NVLINK", has_no_nvlink)
+        .env("NCCL_P2P_LEVEL", level)
+        .emulator_only(why::INJECTS)
+        .on("t4");
+    }
     falls_back(suite, "between_hosts", "on several hosts")
         .env("NCCL_HOSTID", "host-{rank}")
         .on("p2");

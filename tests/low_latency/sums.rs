@@ -1,16 +1,16 @@
 //! Sums of any length, alignment and bit pattern.
 
-use nccl::AllReducePath::{self, Nccl, OneShot, Ordered, TwoShot};
+use nccl::AllReducePath::{self, Nccl, OneShot, Ordered, Pipelined, TwoShot};
 use nccl::ReduceOp::{Avg, Max, Sum};
 use nccl::{DataType, MemoryKind};
 use nccl_harness::fixture::{Fixture, assert_same, download};
 use nccl_harness::{Result, Suite};
 
 use crate::numbers::{Float, assert_bits, bits, each_type, ordered_sum, padded, sums, values};
-use crate::worlds::{PEER_PATHS, assert_path, case, together};
+use crate::worlds::{assert_path, case, together};
 
 pub fn register(suite: &mut Suite) {
-    for path in [OneShot, TwoShot, Ordered] {
+    for path in [OneShot, TwoShot, Pipelined, Ordered] {
         case(suite, path, "any_length_and_alignment", |fixture, path| {
             each_type!(any_length_and_alignment(fixture, path))
         });
@@ -20,7 +20,7 @@ pub fn register(suite: &mut Suite) {
         .on("p2,t4");
         case(suite, path, "any_kind_of_memory", any_kind_of_memory).on("p2,t2");
     }
-    for path in PEER_PATHS {
+    for path in [OneShot, TwoShot] {
         case(
             suite,
             path,

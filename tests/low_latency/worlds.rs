@@ -6,7 +6,11 @@ use nccl_harness::{Options, Result, Suite};
 
 pub type Body = fn(&Fixture, AllReducePath) -> Result;
 
-pub const PEER_PATHS: [AllReducePath; 2] = [AllReducePath::OneShot, AllReducePath::TwoShot];
+pub const PEER_PATHS: [AllReducePath; 3] = [
+    AllReducePath::OneShot,
+    AllReducePath::TwoShot,
+    AllReducePath::Pipelined,
+];
 
 /// Keeps the layouts in which the peer kernels can run, and puts their ranks on one host.
 pub fn on_one_host(case: &mut Options) -> &mut Options {
@@ -27,13 +31,19 @@ pub fn case<'s>(
     let case = suite.case(
         format!("{label}::{name}"),
         with_fixture(move |fixture| {
-            assert_path(&fixture.comm, DataType::F32, 1, path);
+            let paths = fixture.comm.all_reduce_paths();
+            let paths = if path == AllReducePath::Direct {
+                paths.in_windows()
+            } else {
+                paths
+            };
+            assert_eq!(paths.path(DataType::F32, 1, ReduceOp::Sum), path, "{paths}");
             body(fixture, path)
         }),
     );
     case.env("NCCL_RS_FORCE_PATH", label)
         .env("NCCL_RS_REPRODUCIBLE", is_reproducible);
-    match PEER_PATHS.contains(&path) {
+    match PEER_PATHS.contains(&path) || path == AllReducePath::Direct {
         true => on_one_host(case),
         false => case.env("NCCL_HOSTID", "host-{rank}"),
     }
@@ -55,4 +65,27 @@ pub fn together(
     let _failure =
         (path != AllReducePath::Nccl).then(|| nccl_emulator::fail_once("ncclAllReduce", 3, 0));
     fixture.together(&fixture.comm, calls)
+}
+
+/// As [`together`]. On the emulator so many of the calls take `path`'s kernel for parts, and none another.
+pub fn in_parts(
+    fixture: &Fixture,
+    (path, count): (AllReducePath, usize),
+    calls: impl FnOnce() -> nccl::Result<()>,
+) -> Result {
+    let kernels = [
+        (AllReducePath::OneShot, "nccl_rs_one_shot"),
+        (AllReducePath::Pipelined, "nccl_rs_pipeline"),
+        (AllReducePath::Direct, "nccl_rs_direct"),
+    ];
+    let expected = kernels
+        .map(|(own, name)| nccl_emulator::launches(name) + if own == path { count } else { 0 });
+    together(fixture, path, calls)?;
+    if nccl_emulator::is_installed() {
+        assert_eq!(
+            kernels.map(|(_, name)| nccl_emulator::launches(name)),
+            expected
+        );
+    }
+    Ok(())
 }

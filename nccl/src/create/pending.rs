@@ -388,7 +388,7 @@ impl PendingComm {
         {
             self.graphs.order_replays();
         }
-        let peer = Arc::new(Peer::new(&context, size, params.settings.sums));
+        let peer = Arc::new(Peer::new(&context, (rank, size), params.settings.sums));
         supervisor::start_for(&params.settings)?;
         // SAFETY: the caller vouches for the handle, and NCCL has just described it.
         let state = unsafe {

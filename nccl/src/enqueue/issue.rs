@@ -55,7 +55,10 @@ impl<'l, 'e> Issue<'l, 'e> {
         })?;
         (self.fence(|own, for_nccl| (own, for_nccl))).map_err(Failure::Refused)?;
         let outcome = self.call_rounds(entries, buffers);
-        if let Err(error) = self.fence(|own, for_nccl| (for_nccl, own)) {
+        let have_joined = self.call_features(joined, entries, buffers, |feature, launch| {
+            feature.join(launch)
+        });
+        if let Err(error) = have_joined.and(self.fence(|own, for_nccl| (for_nccl, own))) {
             temporaries.leak();
             return Err(Failure::Unordered(error));
         }

@@ -45,7 +45,7 @@ impl<'e> Checked<'_, 'e, '_> {
 
 /// What a communicator has beyond plain calls.
 ///
-/// The first five methods are a launch's, in its order. They are called only once the feature has
+/// The first six methods are a launch's, in its order. They are called only once the feature has
 /// [joined](Features::join_launches), or for a call that may need staging.
 pub(crate) trait Feature: Any + Send + Sync {
     /// After the check, once for each batch, and with nothing locked. It may refuse the launch, make
@@ -61,6 +61,12 @@ pub(crate) trait Feature: Any + Send + Sync {
 
     /// Just before the kernels. An error refuses the launch, unless it is NCCL's.
     fn before(&self, _: &Launch<'_, '_, '_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// However the kernels' launch has gone. The batch's stream must follow any other that the feature
+    /// has used for them.
+    fn join(&self, _: &Launch<'_, '_, '_>) -> Result<()> {
         Ok(())
     }
 

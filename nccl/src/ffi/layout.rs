@@ -12,7 +12,7 @@ pub(crate) fn fields<'s>(source: &'s str, name: &str) -> Vec<(&'s str, usize, us
     for line in lines.take_while(|line| !matches!(*line, "" | "};")) {
         let (data_type, field) = line.trim_end_matches(';').rsplit_once(' ').unwrap();
         let size = match data_type {
-            "unsigned" | "float" => 4,
+            "unsigned" | "float" | "Type" => 4,
             "size_t" => 8,
             _ if data_type.ends_with('*') => 8,
             _ => self::fields(source, data_type)

@@ -17,9 +17,10 @@ pub(crate) struct Mapping {
 }
 
 impl Mapping {
-    /// Each of `starts` is where the current context has mapped a whole allocation of `part_bytes`.
-    /// The driver refuses any other address.
-    pub(crate) fn new(starts: &[u64], part_bytes: usize) -> DriverResult<Self> {
+    /// Each of `starts` is where the current context has mapped a whole allocation, of one size and
+    /// with at least `bytes`. Any other address is refused.
+    pub(crate) fn new(starts: &[u64], bytes: usize) -> DriverResult<Self> {
+        let part_bytes = allocation_of(starts[0])?.bytes.max(bytes);
         let (mut address, bytes) = (0, starts.len() * part_bytes);
         // SAFETY: `address` is a number to write to.
         unsafe { sys::cuMemAddressReserve(&mut address, bytes, 0, 0, 0) }.result()?;

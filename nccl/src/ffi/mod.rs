@@ -12,5 +12,6 @@ pub(crate) mod mapping;
 pub(crate) mod memory;
 pub(crate) mod module;
 pub(crate) mod nccl;
+pub(crate) mod nvml;
 pub(crate) mod pool;
 pub(crate) mod queue;

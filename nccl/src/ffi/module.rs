@@ -66,7 +66,7 @@ type Loaded<const N: usize> = OnceCell<([Kernel; N], Arc<CudaContext>)>;
 impl<const N: usize> Module<N> {
     /// `ptx` ends with a NUL.
     pub(crate) const fn new(ptx: &'static str, names: [&'static CStr; N]) -> Self {
-        assert!(CStr::from_bytes_with_nul(ptx.as_bytes()).is_ok());
+        assert!(matches!(ptx.as_bytes().last(), Some(0)));
         let loaded = Mutex::new(BTreeMap::new());
         Self { ptx, names, loaded }
     }

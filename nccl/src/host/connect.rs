@@ -15,6 +15,7 @@ use crate::supervise::management::{Step, on_helper};
 use crate::supervise::wait::Wait;
 use crate::types::element::DataType;
 use crate::types::error::Result;
+use crate::types::paths::AllReducePath;
 use crate::types::raw_buffer::RawBuffer;
 use crate::types::reduction::ReduceOp::{Min, Sum};
 
@@ -95,7 +96,10 @@ fn make_calls(mut trial: Exchange<'_>, peers: Option<Vec<usize>>) -> Result<()> 
         if has_ring == 0 {
             continue;
         }
-        awaited(trial.run(AllGather::in_place(&mut buffer(0, len))))?;
+        let mut all = buffer(0, len);
+        let mut all_gather = AllGather::in_place(&mut all);
+        all_gather.path = Some(AllReducePath::Nccl);
+        awaited(trial.run(all_gather))?;
         awaited(trial.run(ReduceScatter::in_place(&mut buffer(0, len), Sum)))?;
         awaited(trial.run(Broadcast::in_place(&mut buffer(0, len), 0)))?;
         awaited(trial.run(Reduce::in_place(&mut buffer(0, len), Sum, 0)))?;

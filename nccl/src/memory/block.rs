@@ -12,7 +12,8 @@ use super::feature::Memory;
 use super::regions::Region;
 use crate::comm::Comm;
 use crate::feature::Features;
-use crate::ffi::cuda::Span;
+use crate::ffi::cuda::{Span, beside_captures};
+use crate::ffi::mapping::Mapping;
 use crate::ffi::nccl::{call, int};
 use crate::os::mutex::try_lock;
 use crate::state::comm_state::CommState;
@@ -53,6 +54,13 @@ impl MemoryKind {
     }
 }
 
+/// Whose kernels use a block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Users {
+    Any,
+    OwnKernels,
+}
+
 pub(crate) struct Block {
     pub span: Span,
     /// What NCCL's collectives take it for.
@@ -91,11 +99,19 @@ impl Block {
     }
 
     /// Registers the block, unless NCCL has no use for that kind on this communicator.
-    pub(crate) fn register(&mut self, state: &Arc<CommState>, kind: MemoryKind) -> Result<()> {
+    /// For a window that only our kernels use, NCCL is not asked to set up its own, which would take
+    /// one of the switch's multicast groups.
+    pub(crate) fn register(
+        &mut self,
+        state: &Arc<CommState>,
+        kind: MemoryKind,
+        users: Users,
+    ) -> Result<()> {
         let (span, is_window) = (self.span, kind == MemoryKind::Window);
         let name = self.allocation.as_ref().map_or("register", |_| ALLOC);
         let (granted, flags) = match state.workarounds.has(Fault::WindowKernels) {
             true => (MemoryKind::Registered, 0),
+            false if users == Users::OwnKernels => (kind, 0),
             false => (kind, NCCL_WIN_COLL_SYMMETRIC),
         };
         let handle = manage(state, Step::new(name), move |state, guard| {
@@ -140,6 +156,19 @@ impl Block {
         // SAFETY: the window is registered with a communicator that is alive and locked.
         unsafe { call!(caller, ?ncclGetPeerDevicePointer(window, 0, int(rank), &mut address)) }?;
         Ok(Some(address as u64).filter(|&address| address != 0))
+    }
+
+    /// Maps every rank's part of the window, or says why that cannot be done. NCCL has mapped them
+    /// too, but its abort unmaps them without waiting for our kernels.
+    pub(crate) fn map(&self, state: &Arc<CommState>) -> Result<Result<Mapping, String>> {
+        let starts = (0..state.size).map(|rank| self.peer_address(state, rank));
+        let Some(starts) = starts.collect::<Result<Option<Vec<_>>>>()? else {
+            return Ok(Err(
+                "NCCL gives the GPUs no direct access to each other".into()
+            ));
+        };
+        let mapping = beside_captures(|| Mapping::new(&starts, self.span.bytes));
+        Ok(mapping.map_err(|error| format!("the peers' memory cannot be mapped: {error}")))
     }
 
     /// As [`release`](Self::release), for a drop. A spawned rank may be on its way out with an error,

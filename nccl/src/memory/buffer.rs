@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DriverError};
 
-use super::block::{Block, MemoryKind};
+use super::block::{Block, MemoryKind, Users};
 use super::window::PendingWindow;
 use crate::comm::Comm;
 use crate::enqueue::check::check_eager_target;
@@ -61,6 +61,16 @@ impl Comm {
     #[doc(alias("ncclMemAlloc", "ncclMemFree"))]
     #[track_caller]
     pub fn alloc<T: Element>(&self, len: usize, kind: MemoryKind) -> Result<CommBuffer<T>> {
+        self.alloc_for(len, kind, Users::Any)
+    }
+
+    #[track_caller]
+    pub(crate) fn alloc_for<T: Element>(
+        &self,
+        len: usize,
+        kind: MemoryKind,
+        users: Users,
+    ) -> Result<CommBuffer<T>> {
         check_eager_target(&self.target, Kind::Alloc.name())?;
         if kind != MemoryKind::Plain {
             Block::release_dropped(self);
@@ -69,7 +79,7 @@ impl Comm {
         let (state, validator) = (&self.target.state, self.target.state.validator(Kind::Alloc));
         let bytes = validator.fits(len as u128, T::DATA_TYPE)? * size_of::<T>();
         let cuda = |error| validator.origin().cuda(error);
-        let window = match kind {
+        let mut window = match kind {
             MemoryKind::Window => {
                 let signature = validator.signature(len, T::DATA_TYPE, Peers::All);
                 Some(PendingWindow::begin(self, signature)?)
@@ -108,12 +118,12 @@ impl Comm {
                 .map_err(cuda)?;
         }
         if let Some(block) = &mut buffer.block {
-            if let Some(window) = &window {
+            if let Some(window) = &mut window {
                 // Peers may write to a window as soon as they have theirs.
                 buffer.comm.synchronize()?;
-                window.register(block)?;
+                window.register(block, users)?;
             } else {
-                block.register(state, kind)?;
+                block.register(state, kind, users)?;
             }
         }
         buffer.is_ready = true;

@@ -71,6 +71,7 @@ impl Memory {
         };
         // SAFETY: the handle is locked, and the caller vouches for the rest.
         unsafe {
+            state.kernels.remove_window(start);
             match window {
                 None => call!(caller, ?ncclCommDeregister(comm, handle as _)),
                 Some(_) => call!(caller, ?ncclCommWindowDeregister(comm, handle as _)),

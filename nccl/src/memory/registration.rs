@@ -4,7 +4,7 @@ use std::fmt;
 
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::block::{Block, MemoryKind};
+use super::block::{Block, MemoryKind, Users};
 use super::feature::Memory;
 use super::window::PendingWindow;
 use crate::comm::Comm;
@@ -101,7 +101,7 @@ impl Comm {
         // SAFETY: the caller keeps the memory allocated.
         let block = unsafe { Block::borrowed(span) };
         let signature = validator.signature(bytes, DataType::U8, Peers::All);
-        let window = match is_window {
+        let mut window = match is_window {
             true => Some(PendingWindow::begin(self, signature)?),
             false => None,
         };
@@ -110,9 +110,9 @@ impl Comm {
             is_ready: false,
             comm: self.on(self.stream()),
         };
-        match (&mut registration.block, &window) {
-            (Some(block), Some(window)) => window.register(block)?,
-            (Some(block), None) => block.register(state, kind)?,
+        match (&mut registration.block, &mut window) {
+            (Some(block), Some(window)) => window.register(block, Users::Any)?,
+            (Some(block), None) => block.register(state, kind, Users::Any)?,
             (None, _) => {}
         }
         registration.is_ready = true;

@@ -145,6 +145,7 @@ fn may_start_early(entry: &Entry<'_, '_>, regions: &Regions, call: &[Span]) -> b
         _ => false,
     };
     !entry.plan.is_compound
+        && !entry.plan.has_peer_kernel
         && (call.last()).is_some_and(|output| {
             output.bytes > 0 && is_chosen(output) && regions.is_window(output.address)
         })

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use nccl_sys::{ncclResult_t, ncclWaitSignalDesc_t};
 
-use super::block::{ALLOC, Block, MemoryKind};
+use super::block::{ALLOC, Block, MemoryKind, Users};
 use super::feature::Memory;
 use crate::comm::Comm;
 use crate::ffi::cuda::{self, PrivateStream};
@@ -77,7 +77,7 @@ impl<'c> PendingWindow<'c> {
     }
 
     /// Registers `block`, which its owner has finished writing, unless its collectives would go wrong.
-    pub(super) fn register(&self, block: &mut Block) -> Result<()> {
+    pub(super) fn register(&mut self, block: &mut Block, users: Users) -> Result<()> {
         let state = &self.exchange.target.state;
         if !self.has_one_offset {
             log::warn!(
@@ -94,7 +94,19 @@ impl<'c> PendingWindow<'c> {
                 .has_signalled
                 .store(true, Ordering::Relaxed);
         }
-        block.register(state, MemoryKind::Window)
+        block.register(state, MemoryKind::Window, users)?;
+        if state.kernels.uses_windows() {
+            let mapping = block.map(state)?;
+            let problem = self
+                .exchange
+                .first_problem(mapping.as_ref().err().cloned())?;
+            (problem.iter())
+                .for_each(|why| log::info!("our kernels cannot use a window, because {why}"));
+            if block.window().is_some() {
+                (state.kernels).add_window(block.span, mapping.ok().filter(|_| problem.is_none()));
+            }
+        }
+        Ok(())
     }
 }
 

@@ -2,11 +2,13 @@ use super::broadcast::Broadcast;
 use super::call::{Call, Enqueue, Staging};
 use super::launch_args::{LaunchArgs, launch};
 use super::lower::{Lower, Operation};
+use super::own_kernels::OwnParts;
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
 use crate::ffi::nccl::Status;
 use crate::types::buffer::{Operand, Source, Target};
 use crate::types::error::Result;
+use crate::types::paths::{AllReducePath, AllReducePaths};
 use crate::workarounds::Fault;
 
 /// Gives every rank all the ranks' buffers, one after another in rank order. Collective.
@@ -16,6 +18,8 @@ use crate::workarounds::Fault;
 pub struct AllGather<'a> {
     src: Option<Operand<'a>>,
     dst: Operand<'a>,
+    /// For setting up and connecting. It suits the call, and its capacity holds it.
+    pub(crate) path: Option<AllReducePath>,
 }
 
 impl<'a> AllGather<'a> {
@@ -24,6 +28,7 @@ impl<'a> AllGather<'a> {
         Self {
             src: Some(src.into_input()),
             dst: dst.into_output(),
+            path: None,
         }
     }
 
@@ -32,6 +37,7 @@ impl<'a> AllGather<'a> {
         Self {
             src: None,
             dst: buf.into_output(),
+            path: None,
         }
     }
 
@@ -58,7 +64,7 @@ impl<'a> Operation<'a> for AllGather<'a> {}
 
 impl<'a> Lower<'a> for AllGather<'a> {
     fn lower(self, comm: &CommInfo) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
-        let Self { src, dst } = self;
+        let Self { src, dst, path } = self;
         let validator = comm.validator(Kind::AllGather);
         if let Some(src) = &src {
             validator.length("dst", dst.len, validator.whole(src)?)?;
@@ -71,9 +77,21 @@ impl<'a> Lower<'a> for AllGather<'a> {
             true => Staging::Broadcast((comm.rank * count).wrapping_mul(dst.data_type.size())),
             false => Staging::None,
         };
+        let choose = |paths: &AllReducePaths| paths.all_gather_path(dst.data_type, dst.len);
+        let path = path.or_else(|| {
+            comm.has_own_sums
+                .then(|| comm.kernels.path_on([&dst; 2], &choose))
+        });
+        let own = path.and_then(|path| OwnParts::new(&comm.kernels, path, None));
+        let longest = own.as_ref().map(|own| (own.path, count));
         // SAFETY: the input holds `count` elements from `start`, the output as many per rank.
-        let enqueue = move |args: &LaunchArgs| unsafe { Self::enqueue(args, start, count) };
+        let enqueue = move |args: &LaunchArgs| unsafe {
+            match &own {
+                None => Self::enqueue(args, start, count),
+                Some(own) => own.enqueue(args, args.parts(count), args.input(start) as u64),
+            }
+        };
         let call = validator.call(signature, src, Some(dst), enqueue)?;
-        Ok(call.compound(avoids_nvls).staged(staging))
+        validator.with_own_parts(call.compound(avoids_nvls).staged(staging), longest)
     }
 }

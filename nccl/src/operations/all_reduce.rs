@@ -3,7 +3,7 @@ use std::sync::Arc;
 use super::call::{Call, Enqueue};
 use super::launch_args::{LaunchArgs, launch};
 use super::lower::{Lower, Operation};
-use super::own_sum::OwnSum;
+use super::own_kernels::OwnSum;
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
 use crate::ffi::nccl::Status;
@@ -88,7 +88,10 @@ impl<'a> Lower<'a> for AllReduce<'a> {
             validator.reducing(validator.signature(count, dst.data_type, Peers::All), op)?;
         let own_sum = match op {
             Operator::Plain(op) if comm.has_own_sums => Some(OwnSum {
-                path: path.unwrap_or_else(|| comm.kernels.paths().path(dst.data_type, count, op)),
+                path: path.unwrap_or_else(|| {
+                    let buffers = [src.as_ref().unwrap_or(&dst), &dst];
+                    (comm.kernels).path_on(buffers, &|paths| paths.path(dst.data_type, count, op))
+                }),
                 bytes: count.wrapping_mul(dst.data_type.size()),
                 op,
                 norm: None,

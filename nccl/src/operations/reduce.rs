@@ -1,7 +1,7 @@
 use super::call::{Call, Enqueue};
 use super::launch_args::{LaunchArgs, Part, launch};
 use super::lower::{Lower, Operation};
-use super::own_sum::PartSums;
+use super::own_kernels::OwnParts;
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
 use crate::ffi::nccl::{Status, int};
@@ -107,8 +107,8 @@ impl<'a> Lower<'a> for Reduce<'a> {
             true => (None, Some(own)),
             false => (Some(own), validator.on_root(root, "dst", dst, count)?),
         };
-        let sums = PartSums::new(&comm.kernels, data_type, op);
-        let longest = sums.is_some().then_some(count);
+        let sums = OwnParts::uneven(&comm.kernels, data_type, op);
+        let longest = sums.as_ref().map(|sums| (sums.path, count));
         // SAFETY: both buffers hold `count` elements, and the root has an output of its own.
         let enqueue = move |args: &LaunchArgs| unsafe {
             match &sums {
@@ -117,6 +117,6 @@ impl<'a> Lower<'a> for Reduce<'a> {
             }
         };
         let call = validator.call(signature, src, dst, enqueue)?;
-        validator.with_part_sums(call.compound(op.is_compound()), longest)
+        validator.with_own_parts(call.compound(op.is_compound()), longest)
     }
 }

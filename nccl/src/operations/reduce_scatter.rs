@@ -3,13 +3,14 @@ use nccl_sys::{NCCL_COLLCONFIG_INITIALIZER, ncclCollConfig_t};
 use super::call::{Call, Enqueue};
 use super::launch_args::{LaunchArgs, launch};
 use super::lower::{Lower, Operation};
-use super::own_sum::PartSums;
+use super::own_kernels::OwnParts;
 use super::reduce::Reduce;
 use super::signature::{Kind, Peers};
 use super::validator::CommInfo;
 use crate::ffi::nccl::call;
 use crate::types::buffer::{Operand, Source, Target};
 use crate::types::error::Result;
+use crate::types::paths::{AllReducePath, AllReducePaths};
 use crate::types::reduction::{Operator, Reduction};
 use crate::workarounds::Fault;
 
@@ -27,6 +28,8 @@ pub struct ReduceScatter<'a> {
     src: Option<Operand<'a>>,
     dst: Operand<'a>,
     op: Operator,
+    /// For setting up and connecting. It suits the call, and its capacity holds it.
+    pub(crate) path: Option<AllReducePath>,
 }
 
 impl<'a> ReduceScatter<'a> {
@@ -36,6 +39,7 @@ impl<'a> ReduceScatter<'a> {
             src: Some(src.into_input()),
             dst: dst.into_output(),
             op: op.into(),
+            path: None,
         }
     }
 
@@ -45,6 +49,7 @@ impl<'a> ReduceScatter<'a> {
             src: None,
             dst: buf.into_output(),
             op: op.into(),
+            path: None,
         }
     }
 }
@@ -53,7 +58,7 @@ impl<'a> Operation<'a> for ReduceScatter<'a> {}
 
 impl<'a> Lower<'a> for ReduceScatter<'a> {
     fn lower(self, comm: &CommInfo) -> Result<Call<'a, impl Enqueue + 'a + use<'a>>> {
-        let Self { src, dst, op } = self;
+        let Self { src, dst, op, path } = self;
         let validator = comm.validator(Kind::ReduceScatter);
         let (count, start) = match &src {
             Some(src) => {
@@ -68,8 +73,14 @@ impl<'a> Lower<'a> for ReduceScatter<'a> {
             validator.reducing(validator.signature(count, dst.data_type, Peers::All), op)?;
         let avoids_pat = op.scales() && comm.workarounds.has(Fault::PatDoesNotScale);
         let avoids_nvls = comm.workarounds.has(Fault::NvlsOrder);
-        let sums = PartSums::new(&comm.kernels, dst.data_type, op);
-        let longest = sums.is_some().then_some(count);
+        let sums = op.plain().filter(|_| comm.has_own_sums).and_then(|op| {
+            let whole = src.as_ref().unwrap_or(&dst);
+            let choose =
+                |paths: &AllReducePaths| paths.reduce_scatter_path(dst.data_type, whole.len, op);
+            let path = path.unwrap_or_else(|| comm.kernels.path_on([whole; 2], &choose));
+            OwnParts::new(&comm.kernels, path, Some(op))
+        });
+        let longest = sums.as_ref().map(|sums| (sums.path, count));
         let enqueue = move |args: &LaunchArgs| {
             let (whole, data_type) = (
                 (args.input(0), args.output(start), count),
@@ -97,6 +108,6 @@ impl<'a> Lower<'a> for ReduceScatter<'a> {
             }
         };
         let call = validator.call(signature, src, Some(dst), enqueue)?;
-        validator.with_part_sums(call.compound(op.is_compound() || avoids_nvls), longest)
+        validator.with_own_parts(call.compound(op.is_compound() || avoids_nvls), longest)
     }
 }

@@ -6,7 +6,7 @@ use super::broadcast::Broadcast;
 use super::call::{Call, Enqueue, Staging, Transfer};
 use super::launch_args::{LaunchArgs, Part};
 use super::lower::{Lower, Operation};
-use super::own_sum::PartSums;
+use super::own_kernels::OwnParts;
 use super::reduce::Reduce;
 use super::signature::{Kind, Signature};
 use super::validator::{CommInfo, Validator};
@@ -292,10 +292,8 @@ impl<'a> Lower<'a> for ReduceScatterUneven<'a> {
         validator.length("dst", dst.len, parts.counts[comm.rank])?;
         let signature = validator.reducing(signature(&validator, &src, Some(&parts)), op)?;
         let transfers = zip(parts.counts.clone(), repeat(parts.counts[comm.rank])).collect();
-        let sums = PartSums::new(&comm.kernels, src.data_type, op);
-        let longest = sums
-            .as_ref()
-            .and_then(|_| parts.counts.iter().copied().max());
+        let sums = OwnParts::uneven(&comm.kernels, src.data_type, op);
+        let longest = (sums.as_ref().map(|sums| sums.path)).zip(parts.counts.iter().copied().max());
         // SAFETY: the parts lie in the input, and the output is as long as this rank's.
         let enqueue = move |args: &LaunchArgs| unsafe {
             match &sums {
@@ -304,6 +302,6 @@ impl<'a> Lower<'a> for ReduceScatterUneven<'a> {
             }
         };
         let call = validator.call(signature, Some(src), Some(dst), Uneven(transfers, enqueue))?;
-        validator.with_part_sums(call.compound(true), longest)
+        validator.with_own_parts(call.compound(true), longest)
     }
 }

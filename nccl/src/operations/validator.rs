@@ -7,12 +7,13 @@ use cudarc::driver::CudaContext;
 use nccl_sys::{Library, Version};
 
 use super::call::{Call, Enqueue, Plan};
-use super::own_sum::OwnKernels;
+use super::own_kernels::OwnKernels;
 use super::signature::{Kind, Peers, Signature};
 use crate::ffi::nccl::Caller;
 use crate::types::buffer::{Memory, Operand};
 use crate::types::element::DataType;
 use crate::types::error::{Error, Origin, Result};
+use crate::types::paths::AllReducePath;
 use crate::types::reduction::{Operator, ReduceOp};
 use crate::workarounds::{Fault, Workarounds};
 
@@ -24,7 +25,7 @@ pub struct CommInfo {
     /// A byte on the device that barriers may overwrite.
     pub(crate) spare_byte: u64,
     pub(crate) workarounds: Workarounds,
-    /// Whether any all-reduce may run in `kernels`, and whether those of floats must.
+    /// Whether any call may run in `kernels`, and whether sums of floats must.
     pub(crate) has_own_sums: bool,
     pub(crate) is_reproducible: bool,
     pub(crate) kernels: Arc<dyn OwnKernels>,
@@ -197,14 +198,18 @@ impl Validator<'_> {
         })
     }
 
-    /// Gives the call of a `PartSums` its plan. Its longest part has so many elements.
-    pub(super) fn with_part_sums<'a, E>(
+    /// Gives the call of an `OwnParts` the plan for its path. Its longest part has so many elements.
+    pub(super) fn with_own_parts<'a, E>(
         &self,
         mut call: Call<'a, E>,
-        longest: Option<usize>,
+        own: Option<(AllReducePath, usize)>,
     ) -> Result<Call<'a, E>> {
-        if let Some((len, data_type)) = longest.zip(call.signature.data_type) {
-            let plan = (self.comm.kernels).prepare_parts(len * data_type.size(), call.plan);
+        if let Some(((path, len), data_type)) = own.zip(call.signature.data_type) {
+            let plan = Plan {
+                has_input: call.plan.has_input,
+                ..Plan::SIMPLE
+            };
+            let plan = (self.comm.kernels).prepare_parts(path, len * data_type.size(), plan);
             call.plan = plan.map_err(|error| self.origin().cuda(error))?;
         }
         Ok(call)

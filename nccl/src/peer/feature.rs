@@ -5,24 +5,27 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::CudaContext;
 use once_cell::sync::OnceCell;
 
-use super::all_reduce::AllReduceKernel;
+use super::launcher::{Launcher, PartsCall};
 use super::local::{LocalKernels, Rows};
 use super::order::Order;
+use super::windows::{Mapped, Windows};
 use super::{ordered, ordered_parts};
 use crate::feature::Feature;
 use crate::feature::entry::Launch;
-use crate::ffi::cuda::DriverResult;
+use crate::ffi::cuda::{DriverResult, Span, StreamRef};
+use crate::ffi::mapping::Mapping;
 use crate::ffi::nccl::Status;
 use crate::operations::AllReduce;
 use crate::operations::call::Plan;
 use crate::operations::launch_args::{LaunchArgs, Part};
-use crate::operations::own_sum::{OwnKernels, OwnSum, divisor};
+use crate::operations::own_kernels::{OwnKernels, OwnSum, divisor};
 use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
 use crate::state::health::Health;
 use crate::state::settings::SumSettings;
+use crate::types::buffer::Operand;
 use crate::types::error::Result;
-use crate::types::paths::{AllReducePath, AllReducePaths};
+use crate::types::paths::{AllReducePath, AllReducePaths, VECTOR_BYTES};
 use crate::types::rank_names::named;
 use crate::types::reduction::ReduceOp;
 
@@ -32,33 +35,117 @@ pub(crate) struct Peer {
     /// What the ranks settled on when they set up `low_latency`.
     pub(super) agreed_paths: OnceCell<AllReducePaths>,
     /// There before any path needs it.
-    pub(super) all_reduce: OnceCell<AllReduceKernel>,
+    pub(super) launcher: OnceCell<Launcher>,
+    pub(super) windows: Windows,
     local: OnceCell<LocalKernels>,
     order: Mutex<Order>,
+    rank: usize,
     ranks: usize,
     /// Last, so that it outlives the order's events.
     context: Arc<CudaContext>,
 }
 
 impl Peer {
-    pub(crate) fn new(context: &Arc<CudaContext>, ranks: usize, settings: SumSettings) -> Self {
+    pub(crate) fn new(
+        context: &Arc<CudaContext>,
+        (rank, ranks): (usize, usize),
+        settings: SumSettings,
+    ) -> Self {
         let why_not = match settings.low_latency {
             true => "other code made the communicator",
             false => "`low_latency` is off",
         };
         Self {
-            first_paths: AllReducePaths::without_peer_kernels(settings.reproducible, why_not),
+            first_paths: AllReducePaths::new(settings.reproducible, Some(why_not.into())),
             agreed_paths: OnceCell::new(),
-            all_reduce: OnceCell::new(),
+            launcher: OnceCell::new(),
+            windows: Windows::default(),
             local: OnceCell::new(),
             order: Mutex::default(),
+            rank,
             ranks,
             context: Arc::clone(context),
         }
     }
 
     pub(super) fn abort(&self) {
-        (self.all_reduce.get()).inspect(|kernel| kernel.inboxes.abort());
+        (self.launcher.get()).inspect(|launcher| launcher.inboxes.abort());
+    }
+
+    /// # Safety
+    /// As [`Launcher::parts`], but for the steps, which this finds.
+    unsafe fn launch_parts(
+        &self,
+        path: AllReducePath,
+        mut call: PartsCall,
+        stream: StreamRef<'_>,
+    ) -> DriverResult<()> {
+        let bytes = (call.parts.iter()).fold(0, |end, part| part.end.max(end));
+        for (buffer, is_whole) in [
+            (&mut call.input, call.adds.is_some()),
+            (&mut call.output, call.shares),
+        ] {
+            if path == AllReducePath::Direct && is_whole {
+                let mapped = self.windows.find(Span {
+                    address: buffer.address,
+                    bytes,
+                });
+                *buffer = mapped
+                    .flatten()
+                    .expect("the path was chosen for a mapped window");
+            }
+        }
+        // SAFETY: the contract is the same.
+        unsafe { self.launcher().parts(path, &call, stream) }
+    }
+
+    pub(super) fn launcher(&self) -> &Launcher {
+        self.launcher.get().expect("the path was set up")
+    }
+
+    fn local(&self) -> &LocalKernels {
+        self.local.get().expect("the call was prepared")
+    }
+
+    /// # Safety
+    /// As [`OwnKernels::enqueue`], on a peer kernel's path.
+    unsafe fn launch_sum(&self, sum: OwnSum, args: &LaunchArgs) -> DriverResult<()> {
+        let (rows, data_type, divisor) = (
+            Rows::of(sum, args),
+            args.data_type,
+            divisor(sum.op, args.size),
+        );
+        let mut order = lock(&self.order);
+        let stream = order.stream_for(args)?;
+        // SAFETY: the caller vouches for the buffers, and the path for their size. The stream has been
+        // ordered, and the communicator is not released while its handle is locked.
+        unsafe {
+            if has_packets(sum.path) {
+                return (self.launcher()).all_reduce(
+                    (sum.path, data_type),
+                    args.input,
+                    rows,
+                    divisor,
+                    stream,
+                );
+            }
+            let part = sum
+                .bytes
+                .div_ceil(args.size)
+                .next_multiple_of(8 * VECTOR_BYTES);
+            let start = |rank: usize| sum.bytes.min(rank * part);
+            let call = PartsCall {
+                parts: std::array::from_fn(|rank| start(rank)..start(rank + 1)),
+                input: unmapped(args.input),
+                output: unmapped(args.output),
+                adds: Some((data_type, divisor)),
+                shares: true,
+            };
+            self.launch_parts(sum.path, call, stream)?;
+            (sum.norm).map_or(Ok(()), |_| {
+                self.local().add_rms_norm(data_type, &rows, stream)
+            })
+        }
     }
 
     fn keep_order(
@@ -66,7 +153,7 @@ impl Peer {
         launch: &Launch<'_, '_, '_>,
         step: fn(&mut Order, &Launch<'_, '_, '_>) -> DriverResult<()>,
     ) -> Result<()> {
-        match self.all_reduce.get() {
+        match self.launcher.get() {
             Some(_) => {
                 step(&mut lock(&self.order), launch).map_err(|error| launch.batch.failed(error))
             }
@@ -75,49 +162,88 @@ impl Peer {
     }
 }
 
+fn has_packets(path: AllReducePath) -> bool {
+    matches!(path, AllReducePath::OneShot | AllReducePath::TwoShot)
+}
+
+fn unmapped(address: u64) -> Mapped {
+    Mapped { address, step: 0 }
+}
+
 impl OwnKernels for Peer {
     fn paths(&self) -> &AllReducePaths {
         self.agreed_paths.get().unwrap_or(&self.first_paths)
     }
 
-    fn prepare(&self, sum: OwnSum, plan: Plan) -> DriverResult<Plan> {
-        let has_peer_kernel = sum.path.is_peer_kernel();
-        if has_peer_kernel || sum.bytes == 0 {
-            return Ok(Plan {
-                has_peer_kernel,
-                ..plan
-            });
+    fn path_on(
+        &self,
+        buffers: [&Operand<'_>; 2],
+        choose: &dyn Fn(&AllReducePaths) -> AllReducePath,
+    ) -> AllReducePath {
+        let paths = self.paths();
+        let find = |buffer: &Operand<'_>| {
+            let bytes = buffer.len.saturating_mul(buffer.data_type.size());
+            self.windows.find(Span {
+                address: buffer.address(),
+                bytes,
+            })
+        };
+        let windows = || Some([find(buffers[0])?, find(buffers[1])?]);
+        let Some(mapped) = (self.uses_windows() && !self.windows.is_empty())
+            .then(windows)
+            .flatten()
+        else {
+            return choose(paths);
+        };
+        match choose(paths.in_windows()) {
+            AllReducePath::Direct if mapped.iter().all(Option::is_some) => AllReducePath::Direct,
+            AllReducePath::Direct if paths.is_reproducible => choose(paths),
+            AllReducePath::Direct => AllReducePath::Nccl,
+            path => path,
         }
-        self.local
-            .get_or_try_init(|| LocalKernels::load(&self.context))?;
+    }
+
+    fn uses_windows(&self) -> bool {
+        self.paths().why_not.is_none()
+    }
+
+    fn add_window(&self, own: Span, mapping: Option<Mapping>) {
+        let mapped = mapping.as_ref().map(|all| Mapped::of(all, self.rank));
+        self.windows.add(own, mapped, mapping);
+    }
+
+    unsafe fn remove_window(&self, start: u64) {
+        // SAFETY: the contract is the same.
+        unsafe { self.windows.remove(start..=start) };
+    }
+
+    fn prepare(&self, sum: OwnSum, plan: Plan) -> DriverResult<Plan> {
+        if sum.bytes > 0 && !has_packets(sum.path) {
+            self.local
+                .get_or_try_init(|| LocalKernels::load(&self.context))?;
+        }
         Ok(match sum.path {
+            _ if sum.bytes == 0 => plan,
             AllReducePath::Ordered => ordered::plan(sum, self.ranks, plan),
             // NCCL's sum, and then the norm.
-            _ => Plan { rounds: 2, ..plan },
+            AllReducePath::Nccl => Plan { rounds: 2, ..plan },
+            _ => Plan {
+                has_peer_kernel: true,
+                ..plan
+            },
         })
     }
 
     unsafe fn enqueue(&self, sum: OwnSum, args: &LaunchArgs) -> Result<Status> {
         let failed = |error| args.caller.origin.cuda(error);
-        let (rows, data_type, stream) = (Rows::of(sum, args), args.data_type, args.stream_ref());
         if sum.path.is_peer_kernel() {
-            let kernel = self.all_reduce.get().expect("the path was set up");
-            lock(&self.order).within(args).map_err(failed)?;
-            // SAFETY: the caller vouches for the buffers, and the path for their size. The stream has
-            // been ordered, and the communicator is not released while its handle is locked.
-            unsafe {
-                kernel.launch(
-                    (sum.path, data_type),
-                    args.input,
-                    rows,
-                    divisor(sum.op, args.size),
-                    stream,
-                )
-            }
-            .map_err(failed)?;
-            return Ok(Status::Done);
+            // SAFETY: the contract is the same.
+            return unsafe { self.launch_sum(sum, args) }
+                .map(|()| Status::Done)
+                .map_err(failed);
         }
-        let local = self.local.get().expect("`prepare` loaded them");
+        let (rows, data_type, stream) = (Rows::of(sum, args), args.data_type, args.stream_ref());
+        let local = self.local();
         // SAFETY: the caller vouches for the buffers and the plan. Only a norm has NCCL add, in place.
         let (status, last_round) = unsafe {
             match (sum.path, args.round) {
@@ -139,25 +265,51 @@ impl OwnKernels for Peer {
         Ok(status)
     }
 
-    fn prepare_parts(&self, bytes: usize, plan: Plan) -> DriverResult<Plan> {
+    fn prepare_parts(&self, path: AllReducePath, bytes: usize, plan: Plan) -> DriverResult<Plan> {
+        if bytes == 0 || path.is_peer_kernel() {
+            return Ok(Plan {
+                has_peer_kernel: bytes > 0,
+                ..plan
+            });
+        }
         self.local
             .get_or_try_init(|| LocalKernels::load(&self.context))?;
-        Ok(match bytes {
-            0 => plan,
-            _ => ordered_parts::plan(bytes, self.ranks, plan),
-        })
+        Ok(ordered_parts::plan(bytes, self.ranks, plan))
     }
 
     unsafe fn enqueue_parts(
         &self,
-        op: ReduceOp,
+        (path, op): (AllReducePath, Option<ReduceOp>),
         parts: &[Part],
         own: u64,
         args: &LaunchArgs,
     ) -> Result<Status> {
-        let local = self.local.get().expect("`prepare_parts` loaded them");
-        // SAFETY: the contract is the same.
-        unsafe { ordered_parts::enqueue(local, (parts, own), divisor(op, args.size), args) }
+        let (divisor, size) = (op.map(|op| divisor(op, args.size)), args.data_type.size());
+        if parts.iter().all(|(_, part)| part.is_empty()) {
+            return Ok(Status::Done);
+        }
+        if let (AllReducePath::Ordered, Some(divisor)) = (path, divisor) {
+            // SAFETY: the contract is the same.
+            return unsafe { ordered_parts::enqueue(self.local(), (parts, own), divisor, args) };
+        }
+        let (input, output) = op.map_or((own, args.output), |_| (args.input, own));
+        let mut call = PartsCall {
+            parts: Default::default(),
+            input: unmapped(input),
+            output: unmapped(output),
+            adds: divisor.map(|divisor| (args.data_type, divisor)),
+            shares: op.is_none(),
+        };
+        for (rank, part) in parts {
+            call.parts[*rank] = part.start * size..part.end * size;
+        }
+        let mut order = lock(&self.order);
+        // SAFETY: as for a sum.
+        (order
+            .stream_for(args)
+            .and_then(|stream| unsafe { self.launch_parts(path, call, stream) }))
+        .map(|()| Status::Done)
+        .map_err(|error| args.caller.origin.cuda(error))
     }
 }
 
@@ -166,12 +318,16 @@ impl Feature for Peer {
         self.keep_order(launch, Order::before)
     }
 
+    fn join(&self, launch: &Launch<'_, '_, '_>) -> Result<()> {
+        self.keep_order(launch, Order::join)
+    }
+
     fn after(&self, launch: &Launch<'_, '_, '_>) -> Result<()> {
         self.keep_order(launch, Order::after)
     }
 
     fn explain(&self) -> Option<String> {
-        let missing = self.all_reduce.get()?.inboxes.missing_ranks();
+        let missing = self.launcher.get()?.inboxes.missing_ranks();
         (!missing.is_empty()).then(|| format!("{} did not arrive", named(&missing)))
     }
 
@@ -187,6 +343,9 @@ impl Feature for Peer {
 
     unsafe fn release(&self, _: &CommState) {
         // SAFETY: the contract is the same.
-        (self.all_reduce.get()).inspect(|kernel| unsafe { kernel.inboxes.release() });
+        unsafe {
+            self.windows.remove(..);
+            (self.launcher.get()).inspect(|launcher| launcher.inboxes.release());
+        }
     }
 }

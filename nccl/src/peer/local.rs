@@ -7,7 +7,7 @@ use cudarc::driver::CudaContext;
 use crate::ffi::cuda::{DriverResult, Span, StreamRef};
 use crate::ffi::module::{Kernel, Module, parameter};
 use crate::operations::launch_args::LaunchArgs;
-use crate::operations::own_sum::{Norm, OwnSum};
+use crate::operations::own_kernels::{Norm, OwnSum};
 use crate::types::element::DataType;
 use crate::types::paths::{THREADS, VECTOR_BYTES};
 

@@ -2,10 +2,11 @@
 //! set-up in which the ranks test and time them, and agree on the sizes that take them.
 #![allow(unsafe_code)]
 
-mod all_reduce;
 mod conditions;
+mod distance;
 mod feature;
 mod inboxes;
+mod launcher;
 mod local;
 mod methods;
 mod norm;
@@ -14,9 +15,13 @@ mod ordered;
 mod ordered_parts;
 mod self_test;
 mod set_up;
+mod side_streams;
+mod sizes;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod trial;
+mod windows;
 
 pub(crate) use feature::Peer;
 pub use norm::AllReduceAddRmsNorm;

@@ -6,12 +6,12 @@ use super::local::LONGEST_ROW;
 use crate::operations::call::{Call, Enqueue};
 use crate::operations::launch_args::LaunchArgs;
 use crate::operations::lower::{Lower, Operation};
-use crate::operations::own_sum::{Norm, OwnSum};
+use crate::operations::own_kernels::{Norm, OwnSum};
 use crate::operations::signature::{Kind, Peers, Signature};
 use crate::operations::validator::CommInfo;
 use crate::types::buffer::{Operand, Source, Target};
 use crate::types::error::Result;
-use crate::types::paths::AllReducePath;
+use crate::types::paths::{AllReducePath, AllReducePaths};
 use crate::types::reduction::ReduceOp;
 
 /// Adds the sum of the ranks' `x` to `residual`, and writes that one's RMSNorm to `x`. Collective.
@@ -76,7 +76,11 @@ impl<'a> Lower<'a> for AllReduceAddRmsNorm<'a> {
         for (name, operand) in ["x", "residual", "weight"].into_iter().zip(&operands) {
             validator.buffer(name, operand, Some(data_type))?;
         }
-        let path = || (comm.kernels.paths()).path_with_norm(data_type, count / row_len, row_len);
+        let path = || {
+            let choose =
+                |paths: &AllReducePaths| paths.path_with_norm(data_type, count / row_len, row_len);
+            comm.kernels.path_on([&operands[0]; 2], &choose)
+        };
         let (row_len, eps) = (row_len as u32, self.eps);
         let sum = OwnSum {
             path: self.path.unwrap_or_else(path),

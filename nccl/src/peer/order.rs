@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry as Slot;
 use std::sync::Arc;
 
+use super::side_streams::SideStreams;
 use crate::feature::entry::{Entry, Launch};
 use crate::ffi::cuda::{DriverResult, Event, PrivateStream, StreamId, StreamRef, beside_captures};
 use crate::ffi::graph::{CapturePoint, Node};
@@ -19,6 +20,7 @@ use crate::operations::signature::Kind;
 pub(super) struct Order {
     /// That of the last kernel in the launch that is being made.
     within: Option<StreamRef<'static>>,
+    side: SideStreams,
     /// That of the last kernel, until a framework captures one.
     stream: Option<StreamId>,
     /// Follows the last kernel, once a framework has captured one and may replay it unseen.
@@ -41,9 +43,18 @@ fn is_ordered(entry: &Entry<'_, '_>) -> bool {
 }
 
 impl Order {
-    /// Makes the batch's stream follow the kernels of earlier launches.
     pub(super) fn before(&mut self, launch: &Launch<'_, '_, '_>) -> DriverResult<()> {
         self.within = None;
+        self.follow_earlier(launch)?;
+        self.side.fork(launch)
+    }
+
+    pub(super) fn join(&mut self, launch: &Launch<'_, '_, '_>) -> DriverResult<()> {
+        self.side.join(launch)
+    }
+
+    /// Makes the batch's stream follow the kernels of earlier launches.
+    fn follow_earlier(&mut self, launch: &Launch<'_, '_, '_>) -> DriverResult<()> {
         if !launch.calls().any(|(entry, _)| is_ordered(entry)) {
             return Ok(());
         }
@@ -73,11 +84,19 @@ impl Order {
         }
     }
 
-    /// Makes a kernel follow the one before it in its own launch.
-    pub(super) fn within(&mut self, args: &LaunchArgs) -> DriverResult<()> {
+    /// The stream for a kernel, which follows the one before it in its own launch.
+    pub(super) fn stream_for<'s>(
+        &'s mut self,
+        args: &'s LaunchArgs,
+    ) -> DriverResult<StreamRef<'s>> {
+        if let Some(side) = self.side.current() {
+            return Ok(side);
+        }
         // SAFETY: the launch holds the stream, and the next forgets it in `before`.
         let stream = unsafe { StreamRef::from_raw(args.stream.cast()) };
-        (self.within.replace(stream)).map_or(Ok(()), |earlier| stream.follow(earlier, args.fence))
+        (self.within.replace(stream))
+            .map_or(Ok(()), |earlier| stream.follow(earlier, args.fence))?;
+        Ok(stream)
     }
 
     /// Takes note of the launch's last kernel, if it is this batch's.

@@ -7,7 +7,7 @@ use crate::ffi::nccl::Status;
 use crate::operations::AllGather;
 use crate::operations::call::Plan;
 use crate::operations::launch_args::LaunchArgs;
-use crate::operations::own_sum::{OwnSum, divisor};
+use crate::operations::own_kernels::{OwnSum, divisor};
 use crate::types::error::Result;
 use crate::types::paths::VECTOR_BYTES;
 

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use super::feature::Peer;
 use super::norm::AllReduceAddRmsNorm;
+use super::trial::Collective::{self, AllGather, AllReduce, ReduceScatter};
 use crate::feature::Features;
+use crate::ffi::cuda::Span;
 use crate::ffi::memory::{download, upload};
 use crate::host::exchange::Exchange;
-use crate::operations::AllReduce;
 use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
 use crate::scratch::stream_memory::Temporary;
 use crate::types::element::DataType;
 use crate::types::error::Result;
-use crate::types::paths::AllReducePath::{self, Nccl, OneShot, TwoShot};
+use crate::types::paths::AllReducePath::{self, Direct, Nccl, OneShot, Pipelined, TwoShot};
 use crate::types::raw_buffer::RawBuffer;
-use crate::types::reduction::ReduceOp;
 
 /// Odd, so that rows are unaligned and end within a vector.
 const ROW_LEN: usize = 1027;
@@ -29,19 +29,26 @@ const CASE_BYTES: usize = 3 * BUFFER_BYTES;
 /// How long the kernels may take, unless the deadline is shorter.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Each type, and whether with a norm.
-const CASES: [(DataType, bool); 6] = [
-    (DataType::F32, false),
-    (DataType::F32, true),
-    (DataType::F16, false),
-    (DataType::F16, true),
-    (DataType::Bf16, false),
-    (DataType::Bf16, true),
+/// With no collective, the all-reduce with a norm.
+const CASES: [(Option<Collective>, DataType); 10] = [
+    (Some(AllReduce), DataType::F32),
+    (Some(AllReduce), DataType::F16),
+    (Some(AllReduce), DataType::Bf16),
+    (None, DataType::F32),
+    (None, DataType::F16),
+    (None, DataType::Bf16),
+    (Some(ReduceScatter), DataType::F32),
+    (Some(ReduceScatter), DataType::F16),
+    (Some(ReduceScatter), DataType::Bf16),
+    (Some(AllGather), DataType::Bf16),
 ];
+
+/// The first gives the results that the others must.
+const PATHS: [AllReducePath; 5] = [Nccl, OneShot, TwoShot, Pipelined, Direct];
 
 /// Whole numbers from 1 to 15, whose sums are exact in any order.
 fn input(case: usize, rank: usize) -> Vec<u8> {
-    let (data_type, mut bytes) = (CASES[case].0, Vec::with_capacity(CASE_BYTES));
+    let (data_type, mut bytes) = (CASES[case].1, Vec::with_capacity(CASE_BYTES));
     for index in 0..CASE_BYTES / data_type.size() {
         let bits = (((index * 7 + index / 15 + rank * 4 + case) % 15 + 1) as f32).to_bits();
         match data_type {
@@ -59,20 +66,28 @@ fn input(case: usize, rank: usize) -> Vec<u8> {
 /// # Safety
 /// The trial's stream may use that memory.
 unsafe fn launch(trial: &Exchange<'_>, path: AllReducePath, address: u64) -> Result<()> {
-    for (case, (data_type, has_norm)) in CASES.into_iter().enumerate() {
+    let ranks = trial.target.state.size;
+    for (case, (collective, data_type)) in CASES.into_iter().enumerate() {
         let buffer = |index: usize, len| {
             let offset = case * CASE_BYTES + index * BUFFER_BYTES;
             // SAFETY: the buffer lies in the memory, apart from the others.
             unsafe { RawBuffer::new(address + offset as u64, len, data_type) }
         };
-        let (mut x, mut residual, weight) =
-            (buffer(0, COUNT), buffer(1, COUNT), buffer(2, ROW_LEN));
-        if has_norm {
-            let mut operation = AllReduceAddRmsNorm::new(&mut x, &mut residual, &weight, 1e-5);
-            operation.path = Some(path);
-            trial.run(operation)?;
+        if let Some(collective) = collective {
+            let path = if collective.capacity(path, ranks) > 0 {
+                path
+            } else {
+                OneShot
+            };
+            collective.run(
+                trial,
+                path,
+                &mut buffer(0, ((COUNT / ranks - 1) | 1) * ranks),
+            )?;
         } else {
-            let mut operation = AllReduce::in_place(&mut x, ReduceOp::Sum);
+            let (mut x, mut residual, weight) =
+                (buffer(0, COUNT), buffer(1, COUNT), buffer(2, ROW_LEN));
+            let mut operation = AllReduceAddRmsNorm::new(&mut x, &mut residual, &weight, 1e-5);
             operation.path = Some(path);
             trial.run(operation)?;
         }
@@ -81,19 +96,26 @@ unsafe fn launch(trial: &Exchange<'_>, path: AllReducePath, address: u64) -> Res
 }
 
 /// Says what is wrong on this rank, if anything. Collective.
-pub(super) fn run(trial: &Exchange<'_>) -> Result<Option<String>> {
+pub(super) fn run(trial: &Exchange<'_>, window: Span) -> Result<Option<String>> {
     let (state, stream, failed) = (&trial.target.state, trial.target.stream(), trial.failed());
     let input = Vec::from_iter((0..CASES.len()).map(|case| input(case, state.rank))).concat();
-    let memory = Temporary::new(3 * input.len(), stream).map_err(failed)?;
-    let address_of = |path: usize| memory.address() + (path * input.len()) as u64;
-    // SAFETY: the memory holds the input once for each path, and is freed behind this stream.
+    assert!(input.len() <= window.bytes);
+    let memory = Temporary::new(PATHS.len() * input.len(), stream).map_err(failed)?;
+    let addresses: [u64; PATHS.len()] = std::array::from_fn(|index| match PATHS[index] {
+        Direct => window.address,
+        _ => memory.address() + (index * input.len()) as u64,
+    });
+    // SAFETY: each path has room for the input, which lasts until this stream has passed.
     unsafe {
-        upload(memory.address(), &input.repeat(3), stream).map_err(failed)?;
-        launch(trial, Nccl, address_of(0))?;
+        for address in addresses {
+            upload(address, &input, stream).map_err(failed)?;
+        }
+        launch(trial, Nccl, addresses[0])?;
         // NCCL has connected and every rank is here, so only the kernels count against the limit.
         trial.synchronize()?;
-        launch(trial, OneShot, address_of(1))?;
-        launch(trial, TwoShot, address_of(2))?;
+        for (path, address) in PATHS.into_iter().zip(addresses).skip(1) {
+            launch(trial, path, address)?;
+        }
     }
     let limit = (state.timeout()).map_or(PATIENCE, |timeout| PATIENCE.min(timeout / 2));
     let (deadline, backoff) = (Deadline::after(Some(limit)), Backoff::spinning());
@@ -109,9 +131,14 @@ pub(super) fn run(trial: &Exchange<'_>) -> Result<Option<String>> {
         backoff.pause();
     }
     // SAFETY: as above.
-    let output = unsafe { download(memory.address(), 3 * input.len(), stream) }.map_err(failed)?;
-    let (expected, ours) = output.split_at(input.len());
-    let mut paths = [OneShot, TwoShot].into_iter().zip(ours.chunks(input.len()));
-    let wrong = paths.find(|(_, output)| output != &expected);
-    Ok(wrong.map(|(path, _)| format!("the {path} kernel's results differed from NCCL's")))
+    let output = |address| unsafe { download(address, input.len(), stream) }.map_err(failed);
+    let expected = output(addresses[0])?;
+    for (path, address) in PATHS.into_iter().zip(addresses).skip(1) {
+        if output(address)? != expected {
+            return Ok(Some(format!(
+                "the {path} kernel's results differed from NCCL's"
+            )));
+        }
+    }
+    Ok(None)
 }

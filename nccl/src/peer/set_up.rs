@@ -6,18 +6,18 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 use nccl_sys::Library;
 
-use super::all_reduce::{AllReduceKernel, INBOX_BYTES, MOST_RANKS, capacity};
 use super::feature::Peer;
-use super::inboxes::Inboxes;
+use super::inboxes::{Inboxes, MOST_RANKS};
+use super::launcher::{INBOX_BYTES, Launcher};
 use super::local::LocalKernels;
-use super::{conditions, self_test, timing};
+use super::{conditions, self_test, sizes, trial};
 use crate::comm::Comm;
 use crate::feature::Features;
 use crate::ffi::cuda::DriverResult;
 use crate::ffi::mapping::Mapping;
 use crate::ffi::memory::zero;
 use crate::host::exchange::Exchange;
-use crate::memory::block::{Block, MemoryKind};
+use crate::memory::block::{Block, MemoryKind, Users};
 use crate::operations::signature::Kind;
 use crate::scratch::words;
 use crate::state::settings::SumSettings;
@@ -25,7 +25,7 @@ use crate::state::target::StreamTarget;
 use crate::supervise::abort::abort;
 use crate::supervise::management::{Step, on_helper};
 use crate::types::error::Result;
-use crate::types::paths::{AllReducePath, AllReducePaths};
+use crate::types::paths::AllReducePaths;
 
 /// Loads the kernels that the settings need. `context` is current.
 pub(crate) fn load(
@@ -61,7 +61,7 @@ pub(crate) fn set_up(comm: &Comm) -> Result<()> {
         } else {
             log::Level::Info
         };
-        log::log!(level, "all-reduce on {} ranks, {paths}", state.size);
+        log::log!(level, "on {} ranks, {paths}", state.size);
     }
     Features::get::<Peer>(state)
         .agreed_paths
@@ -71,12 +71,7 @@ pub(crate) fn set_up(comm: &Comm) -> Result<()> {
 
 fn find_paths(mut target: StreamTarget, most_blocks: usize) -> Result<AllReducePaths> {
     let state = Arc::clone(&target.state);
-    let fall_back = |reason| {
-        Ok(AllReducePaths::without_peer_kernels(
-            state.is_reproducible,
-            reason,
-        ))
-    };
+    let fall_back = |reason| Ok(AllReducePaths::new(state.is_reproducible, Some(reason)));
     if !(2..=MOST_RANKS).contains(&state.size) {
         return fall_back(format!(
             "our kernels take 2 to {MOST_RANKS} ranks, not {}",
@@ -85,34 +80,38 @@ fn find_paths(mut target: StreamTarget, most_blocks: usize) -> Result<AllReduceP
     }
     let trial = &mut Exchange::for_trials(&mut target, Kind::LowLatency, Location::caller())?;
     let kernels = conditions::prepare(state.library, &state.context);
-    let blocks = match conditions::compare(trial, kernels.as_ref().err())? {
-        Ok(blocks) => blocks.min(most_blocks),
+    let blocks = match conditions::compare(trial, kernels.as_ref().err(), most_blocks)? {
+        Ok(blocks) => blocks,
         Err(reason) => return fall_back(reason),
     };
     let kernels = kernels.map_err(|reason| trial.origin().invalid(reason))?;
-    let mut problem = match map_inboxes(trial)? {
+    let problem = match map_inboxes(trial)? {
         Ok(mapping) => {
             let words = words::take(&state.context).map_err(trial.failed())?;
             let inboxes = Inboxes::new(mapping, state.rank, words);
             // SAFETY: each rank zeroed its inbox before it registered it, and has no other use for it.
-            let kernel = unsafe { AllReduceKernel::new(kernels, inboxes, blocks) };
+            // They have agreed on the blocks.
+            let launcher = unsafe { Launcher::new(kernels, inboxes, blocks) };
             Features::get::<Peer>(&state)
-                .all_reduce
-                .get_or_init(|| kernel);
+                .launcher
+                .get_or_init(|| launcher);
             Features::join_launches::<Peer>(&state);
             trial.first_problem(None)?
         }
         Err(problem) => trial.first_problem(Some(problem))?,
     };
-    if problem.is_none() {
-        let own = self_test::run(trial)?;
-        problem = trial.first_problem(own)?;
+    if let Some(problem) = problem {
+        return fall_back(problem);
     }
-    problem.map_or_else(|| choose_sizes(trial), fall_back)
+    let window = trial::window(trial);
+    let own = self_test::run(trial, window)?;
+    let paths = (trial.first_problem(own)?).map_or_else(|| sizes::choose(trial, window), fall_back);
+    // SAFETY: it owns no mapping.
+    unsafe { state.kernels.remove_window(window.address) };
+    paths
 }
 
-/// NCCL passes the memory between the ranks as a window. But its abort unmaps that without waiting
-/// for our kernels, so they use a second mapping.
+/// NCCL passes the memory between the ranks as a window.
 fn map_inboxes(trial: &Exchange<'_>) -> Result<Result<Mapping, String>> {
     let state = &trial.target.state;
     let mut block = Block::new(state, INBOX_BYTES)?;
@@ -120,43 +119,11 @@ fn map_inboxes(trial: &Exchange<'_>) -> Result<Result<Mapping, String>> {
         // SAFETY: the block is so long, and is released behind this stream.
         unsafe { zero(block.span, trial.target.stream()) }.map_err(trial.failed())?;
         trial.synchronize()?;
-        block.register(state, MemoryKind::Window)?;
-        let starts = (0..state.size).map(|rank| block.peer_address(state, rank));
-        let Some(starts) = starts.collect::<Result<Option<Vec<_>>>>()? else {
-            return Ok(Err(
-                "NCCL gives the GPUs no direct access to each other".into()
-            ));
-        };
-        let mapping = Mapping::new(&starts, INBOX_BYTES);
-        Ok(mapping.map_err(|error| format!("the peers' memory cannot be mapped: {error}")))
+        block.register(state, MemoryKind::Window, Users::OwnKernels)?;
+        block.map(state)
     };
     let mapping = map();
     // Deregistering now could wait for the next kernel of a faster rank on this GPU.
     block.release(trial.target, true, false);
     mapping
-}
-
-fn choose_sizes(trial: &mut Exchange<'_>) -> Result<AllReducePaths> {
-    let (settings, ranks) = (
-        trial.target.state.params.settings.sums,
-        trial.target.state.size,
-    );
-    let most = capacity(AllReducePath::TwoShot, ranks);
-    let (one_shot_bytes, faster_to) = match settings.forces_two_shot {
-        Some(true) => (0, most),
-        Some(false) => (capacity(AllReducePath::OneShot, ranks), most),
-        None => timing::crossovers(trial)?,
-    };
-    // The ordered path is two of NCCL's calls, so it is never the faster.
-    let two_shot_bytes = if settings.reproducible {
-        most
-    } else {
-        faster_to
-    };
-    Ok(AllReducePaths {
-        one_shot_bytes: one_shot_bytes.min(two_shot_bytes),
-        two_shot_bytes,
-        is_reproducible: settings.reproducible,
-        why_not: (two_shot_bytes == 0).then(|| "NCCL was faster when both were timed".into()),
-    })
 }

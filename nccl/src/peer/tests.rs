@@ -5,7 +5,7 @@ const PTX: &str = include_str!("kernels/peer.ptx");
 #[test]
 fn no_kernel_touches_memory_before_its_wait() {
     let kernels = Vec::from_iter(PTX.split(".entry ").skip(1));
-    assert_eq!(kernels.len(), 4);
+    assert_eq!(kernels.len(), 7);
     for kernel in kernels {
         let (before, after) = kernel.split_once(AWAIT_LAST_KERNEL).unwrap();
         for line in before.lines().map(str::trim) {

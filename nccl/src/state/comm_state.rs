@@ -26,7 +26,7 @@ use super::settings::Settings;
 use crate::control::Channel;
 use crate::ffi::comm::{CommRef, OwnedComm};
 use crate::ffi::cuda::{self, DriverResult, Event, PrivateStream, StreamRef};
-use crate::operations::own_sum::OwnKernels;
+use crate::operations::own_kernels::OwnKernels;
 use crate::operations::validator::CommInfo;
 use crate::os::clock::{self, Timestamp};
 use crate::os::fork::Process;

@@ -72,8 +72,8 @@ pub(crate) struct Settings {
 pub(crate) struct SumSettings {
     pub low_latency: bool,
     pub reproducible: bool,
-    /// Whether to take the one-shot or the two-shot kernel wherever it fits, without timing them.
-    pub forces_two_shot: Option<bool>,
+    /// A peer kernel to take wherever it fits, without timing it.
+    pub forced_path: Option<AllReducePath>,
 }
 
 impl fmt::Display for SumSettings {
@@ -87,11 +87,7 @@ impl fmt::Display for SumSettings {
             f,
             "low_latency({low_latency}), reproducible({reproducible})"
         )?;
-        match self.forces_two_shot {
-            Some(true) => f.write_str(", force_path(TwoShot)"),
-            Some(false) => f.write_str(", force_path(OneShot)"),
-            None => Ok(()),
-        }
+        (self.forced_path.iter()).try_for_each(|path| write!(f, ", force_path({path:?})"))
     }
 }
 
@@ -135,16 +131,15 @@ impl Choices {
 
     fn sums(&self) -> Result<SumSettings> {
         let reproducible = switch(self.reproducible, "NCCL_RS_REPRODUCIBLE")?.unwrap_or(false);
-        let expected = "`one-shot`, `two-shot` or `nccl`";
+        let expected = "`one-shot`, `two-shot`, `pipelined`, `direct` or `nccl`";
         let path = chosen_or(self.forced_path, "NCCL_RS_FORCE_PATH", expected, parse_path)?;
         let low_latency = switch(self.low_latency, "NCCL_RS_LOW_LATENCY")?
             .unwrap_or(reproducible || path.is_some())
             && path.is_none_or(AllReducePath::is_peer_kernel);
-        let path = path.filter(|_| low_latency);
         Ok(SumSettings {
             low_latency,
             reproducible,
-            forces_two_shot: path.map(|path| path == AllReducePath::TwoShot),
+            forced_path: path.filter(|_| low_latency),
         })
     }
 }
@@ -173,6 +168,8 @@ fn parse_path(text: &str) -> Option<AllReducePath> {
     match text.replace(['-', '_', ' '], "").as_str() {
         "oneshot" => Some(AllReducePath::OneShot),
         "twoshot" => Some(AllReducePath::TwoShot),
+        "pipelined" => Some(AllReducePath::Pipelined),
+        "direct" => Some(AllReducePath::Direct),
         "nccl" | "ordered" => Some(AllReducePath::Nccl),
         _ => None,
     }

@@ -79,6 +79,14 @@ impl Operator {
         Some(Self::PreMulSum { factor, data_type })
     }
 
+    #[inline]
+    pub(crate) fn plain(self) -> Option<ReduceOp> {
+        match self {
+            Self::Plain(op) => Some(op),
+            Self::PreMulSum { .. } => None,
+        }
+    }
+
     pub(crate) fn scales(self) -> bool {
         matches!(self, Self::PreMulSum { .. } | Self::Plain(ReduceOp::Avg))
     }

@@ -1,6 +1,7 @@
 //! What a test can make the emulator do, from safe code.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
@@ -52,6 +53,17 @@ pub fn garbage(address: u64, bytes: usize) -> Option<Garbage> {
 /// returns `ncclSystemError` after `delay`. A graph's replay connects nothing, and does not fail.
 pub fn fail_connection<T>(comm: *mut T, delay: Duration) {
     inside(|| COMMS.get(comm.addr()).state().failing_connection = Some(delay));
+}
+
+thread_local!(static LAUNCHES: RefCell<BTreeMap<&'static str, usize>> = const { RefCell::new(BTreeMap::new()) });
+
+/// How often this thread has launched or captured the kernel of that name.
+pub fn launches(kernel: &str) -> usize {
+    LAUNCHES.with_borrow(|all| all.get(kernel).copied().unwrap_or(0))
+}
+
+pub(crate) fn count_launch(kernel: &'static str) {
+    LAUNCHES.with_borrow_mut(|all| *all.entry(kernel).or_default() += 1);
 }
 
 /// The driver's functions that [`fail_once`] knows, without their `_v2`.

@@ -14,7 +14,8 @@ use crate::devices;
 use crate::settings::{SETTINGS, variable};
 
 const NCCL_IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libnccl.so.2"));
-const DRIVER_IMAGES: [&[u8]; 2] = [
+const DRIVER_IMAGES: [&[u8]; 3] = [
+    include_bytes!(concat!(env!("OUT_DIR"), "/libnvidia-ml.so.1")),
     include_bytes!(concat!(env!("OUT_DIR"), "/libcuda.so")),
     include_bytes!(concat!(env!("OUT_DIR"), "/libcuda.so.1")),
 ];

@@ -122,6 +122,7 @@
 //! | `NCCL_EMULATOR_CONNECTIONS_MIB` | How much of its device's memory a rank's first message, all-to-all, gather or scatter takes for good (default 0; about 3,000 on eight H100s). |
 //! | `NCCL_EMULATOR_EXIT_WAITS` | With `1` the exit handler waits for the first device's work, as CUDA's can. |
 //! | `NCCL_EMULATOR_BLACKWELL` | With `1` the devices are Blackwell's, and not Hopper's. |
+//! | `NCCL_EMULATOR_NO_NVLINK` | With `1` the devices have only a PCIe host bridge in common. |
 //! | `NCCL_EMULATOR_NO_POOLS` | With `1` the devices have no memory pools. |
 //! | `NCCL_EMULATOR_DRIVER_WAITS` | With `1`, loading a module waits for the device's work. Where a process has several ranks, `cuMemAlloc` or `cuMemHostAlloc` between a thread's init and its first launch is a violation. |
 //! | `NCCL_EMULATOR_PEER_STORES` | With `lost` or `garbled`, a kernel's stores to another rank's window are that. With `unsupported`, NCCL gives no address for them. |
@@ -149,13 +150,14 @@ mod hooks;
 mod install;
 mod models;
 mod nccl;
+mod nvml;
 mod settings;
 mod user_models;
 
 pub use boundary::{VIOLATION_STATUS, inside_call};
 pub use cuda::marks::Garbage;
 pub use hooks::{
-    FALLIBLE_DRIVER_FUNCTIONS, Failure, Hold, fail_connection, fail_once, garbage, hold,
+    FALLIBLE_DRIVER_FUNCTIONS, Failure, Hold, fail_connection, fail_once, garbage, hold, launches,
     split_into_segments,
 };
 pub use install::{InstallError, has_gpu, install, install_if_no_gpu, is_installed};

@@ -17,6 +17,7 @@ pub struct Settings {
     /// What a rank's connections for messages take of its device's memory.
     pub connections_bytes: usize,
     pub has_pools: bool,
+    pub has_nvlink: bool,
     /// Loading a module waits for the device's work, and `cuMemAlloc` may wait for a peer's.
     pub driver_waits: bool,
     pub peer_stores: PeerStores,
@@ -61,6 +62,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     })
     .map_or(0, |mib| usize::from(mib) << 20),
     has_pools: !is_on("NCCL_EMULATOR_NO_POOLS"),
+    has_nvlink: !is_on("NCCL_EMULATOR_NO_NVLINK"),
     driver_waits: is_on("NCCL_EMULATOR_DRIVER_WAITS"),
     peer_stores: setting("NCCL_EMULATOR_PEER_STORES", "lost", |text| match text {
         "lost" => Some(PeerStores::Lost),

@@ -80,7 +80,13 @@ pub fn layout_for(seed: u64, layout: &Layout) -> Layout {
     let is_low_latency = seed >= LOW_LATENCY_SEEDS;
     if is_low_latency {
         let paths = [
-            "one-shot", "two-shot", "two-shot", "one-shot", "two-shot", "one-shot", "two-shot",
+            "one-shot",
+            "two-shot",
+            "pipelined",
+            "direct",
+            "two-shot",
+            "one-shot",
+            "direct",
         ];
         layout = layout.env("NCCL_RS_FORCE_PATH", choose(seed, &paths));
     }

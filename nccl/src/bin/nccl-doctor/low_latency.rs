@@ -1,4 +1,4 @@
-//! Which all-reduces would run in this crate's own kernels.
+//! Which calls would run in this crate's own kernels.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -26,6 +26,17 @@ pub fn check(launch: Launch, timeout: Duration) -> Check {
         Ok(Ok(paths)) => Check::new(NAME, &paths)
             .data("one_shot_bytes", paths.one_shot_bytes)
             .data("two_shot_bytes", paths.two_shot_bytes)
+            .data("large_bytes", paths.large_bytes)
+            .data(
+                "reduce_scatter_one_shot_bytes",
+                paths.reduce_scatter.one_shot_bytes,
+            )
+            .data(
+                "reduce_scatter_large_bytes",
+                paths.reduce_scatter.large_bytes,
+            )
+            .data("all_gather_one_shot_bytes", paths.all_gather.one_shot_bytes)
+            .data("all_gather_large_bytes", paths.all_gather.large_bytes)
             .data("why_not", paths.why_not),
         Ok(Err(error)) => failed().warning(error, LEAVE_IT_OFF),
         Err(_) => failed().problem("it never returned", LEAVE_IT_OFF),

@@ -1,4 +1,4 @@
-// All that the all-reduce kernels say in PTX. tests/kernels replaces this file to run them on a CPU.
+// All that the kernels say in PTX. tests/kernels replaces this file to run them on a CPU.
 #ifndef NCCL_RS_PRIMITIVES
 #define NCCL_RS_PRIMITIVES
 
@@ -14,6 +14,30 @@ __device__ inline void load_from_system(const char* from, unsigned long long& fi
 // The compiler would split some plain assignments into four stores. `to` is aligned.
 __device__ inline void store_16_bytes(char* to, const unsigned (&words)[4]) {
     asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+// With a branch in its place, the compiler would use one vector before it loads the next.
+__device__ inline void load_16_bytes_if(bool is_wanted, const char* from, unsigned (&words)[4]) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(from), "r"(unsigned(is_wanted))
+                 : "memory");
+}
+
+__device__ inline void store_release(unsigned long long* to, unsigned long long value) {
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+__device__ inline unsigned long long load_relaxed(const unsigned long long* from) {
+    unsigned long long value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+    return value;
+}
+
+__device__ inline unsigned long long load_acquire(const unsigned long long* from) {
+    unsigned long long value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+    return value;
 }
 
 // From Hopper on, a kernel may be launched while the one before it in its stream is still ending.

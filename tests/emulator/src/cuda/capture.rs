@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::context::Context;
-use super::graph::{GRAPHS, Graph};
+use super::graph::{GRAPHS, Graph, Node};
 use super::stream::{Kind, Stream, resolve};
 use super::work::Work;
 use super::{Result, Status, answer, call};
@@ -66,7 +66,13 @@ fn with_capture<T>(stream: &Stream, body: impl FnOnce(&mut Capture) -> T) -> Res
 /// Adds `work` to the stream's capture, and says whether there is one.
 pub fn add(stream: &Stream, work: &Work) -> Result<bool> {
     let added = with_capture(stream, |capture| {
-        capture.graph.nodes.push(work.clone());
+        let after = capture.clock(stream).values().copied().collect();
+        let (work, branch) = (work.clone(), stream.id);
+        capture.graph.nodes.push(Node {
+            work,
+            branch,
+            after,
+        });
         let node = capture.graph.nodes.len();
         capture.clock(stream).insert(stream.id, node);
     });

@@ -1,18 +1,55 @@
-//! Graphs. A launch runs the nodes one after another, in the order in which they were captured.
+//! Graphs. The branches of a launch run at once, but the check for races takes the nodes to run in the
+//! order in which they were captured.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 
 use super::stream::resolve;
 use super::work::{Job, Work};
 use super::{Status, answer, call, capture, event, injected};
-use crate::boundary::{Handle, Handles, Ptr};
+use crate::boundary::{Handle, Handles, Ptr, inside};
+
+pub struct Node {
+    pub work: Work,
+    /// The stream that it was captured from.
+    pub branch: Handle,
+    /// The nodes that it follows, numbered from 1.
+    pub after: Vec<usize>,
+}
 
 #[derive(Default)]
 pub struct Graph {
-    pub nodes: Vec<Work>,
+    pub nodes: Vec<Node>,
     /// The events that a launch records. It does so at its end.
     pub records: Vec<Handle>,
     pub has_nccl_kernel: bool,
+}
+
+impl Graph {
+    /// `jobs` are those of the nodes.
+    fn run(&self, jobs: Vec<Job>) {
+        let mut branches = BTreeMap::<_, Vec<_>>::new();
+        for (index, job) in jobs.into_iter().enumerate() {
+            branches
+                .entry(self.nodes[index].branch)
+                .or_default()
+                .push((index, job));
+        }
+        let ended = Vec::from_iter(self.nodes.iter().map(|_| OnceLock::new()));
+        let run = |branch: Vec<(usize, Job)>| {
+            for (index, job) in branch {
+                (self.nodes[index].after.iter()).for_each(|earlier| *ended[earlier - 1].wait());
+                ended[index].get_or_init(job);
+            }
+        };
+        std::thread::scope(|threads| {
+            let own = branches.pop_first();
+            for branch in branches.into_values() {
+                threads.spawn(|| inside(|| run(branch)));
+            }
+            own.into_iter().for_each(|(_, branch)| run(branch));
+        });
+    }
 }
 
 pub static GRAPHS: Handles<Graph> = Handles::new("graph");
@@ -53,9 +90,10 @@ pub extern "C" fn cuGraphLaunch(graph: Handle, stream: Handle) -> Status {
             Arc::new(move |order| {
                 // No kernel of a graph overlaps one outside it.
                 order.advance();
-                let jobs: Vec<Job> = graph.nodes.iter().map(|node| node(order)).collect();
+                let jobs: Vec<Job> = graph.nodes.iter().map(|node| (node.work)(order)).collect();
                 order.advance();
-                Box::new(move || jobs.into_iter().for_each(|job| job()))
+                let graph = graph.clone();
+                Box::new(move || graph.run(jobs))
             }),
         )?;
         (records.into_iter()).try_for_each(|event| event::record(event, &stream))

@@ -22,6 +22,12 @@ pub struct Part {
     pub counters: u64,
 }
 
+impl Part {
+    fn mapped_bytes(&self) -> usize {
+        self.memory.len.next_multiple_of(PAGE_BYTES as usize)
+    }
+}
+
 static PARTS: Mutex<BTreeMap<u64, Arc<Part>>> = Mutex::new(BTreeMap::new());
 /// `None` stands for memory from `ncclMemAlloc`, which cannot be mapped again here.
 static ALLOCATIONS: Handles<Option<Arc<PeerMemory>>> = Handles::new("allocation");
@@ -56,7 +62,7 @@ impl Drop for View {
 fn find(address: u64) -> Option<(u64, Arc<Part>)> {
     let parts = lock(&PARTS);
     let (&start, part) = parts.range(..=address).next_back()?;
-    (address - start < part.memory.len as u64).then(|| (start, part.clone()))
+    (address - start < part.mapped_bytes() as u64).then(|| (start, part.clone()))
 }
 
 /// What `cuMemMap` has mapped at `start`.
@@ -67,12 +73,21 @@ pub fn part(what: &str, start: u64) -> Arc<Part> {
     }
 }
 
+/// Where the mapping that holds `address` starts.
+pub fn start_of(what: &str, address: u64) -> u64 {
+    mapped(what, address).0
+}
+
+fn mapped(what: &str, address: u64) -> (u64, Arc<Part>) {
+    find(address).unwrap_or_else(|| {
+        violation!("use after free: {what} at {address:#x}, where nothing is mapped")
+    })
+}
+
 /// The memory behind a mapped address.
 pub fn translate(span: Span) -> Span {
     let Span { what, address, .. } = span;
-    let Some((start, part)) = find(address) else {
-        violation!("use after free: {what} at {address:#x}, where nothing is mapped");
-    };
+    let (start, part) = mapped(what, address);
     let Some(local) = part.memory.local else {
         violation!("{what} cannot reach another process's memory on the emulator");
     };
@@ -102,7 +117,7 @@ pub extern "C" fn cuMemAddressFree(address: u64, len: usize) -> Status {
 
 pub extern "C" fn cuMemGetAddressRange_v2(base: Ptr<u64>, len: Ptr<usize>, address: u64) -> Status {
     answer(base, || {
-        let mapped = find(address).map(|(start, part)| (start, part.memory.len));
+        let mapped = find(address).map(|(start, part)| (start, part.mapped_bytes()));
         let allocated = || {
             let segment = heap::find(address)?.segment(address);
             Some((segment.start, (segment.end - segment.start) as usize))
@@ -142,7 +157,10 @@ pub extern "C" fn cuMemMap(
         let memory = Option::clone(&ALLOCATIONS.get(allocation)).ok_or(Status::NOT_SUPPORTED)?;
         let device = context::current()?.device;
         let is_in_pages = (address | len as u64).is_multiple_of(PAGE_BYTES);
-        if (offset, len) != (0, memory.len) || !is_in_pages || find(address).is_some() {
+        if (offset, len) != (0, memory.len.next_multiple_of(PAGE_BYTES as usize))
+            || !is_in_pages
+            || find(address).is_some()
+        {
             return Err(Status::INVALID_VALUE);
         }
         let counters = heap::allocate(device, COUNTERS_BYTES, Origin::Driver)?;

@@ -87,6 +87,7 @@ pub extern "C" fn cuLaunchKernel(
             return Err(Status::INVALID_VALUE);
         }
         let (_, name, model) = &*function;
+        crate::hooks::count_launch(name);
         let work = model(Launch {
             name,
             device: stream.device(),

@@ -28,6 +28,11 @@ impl Float {
         }
     }
 
+    /// As `bytes.cuh` numbers them.
+    pub fn numbered(number: usize) -> Option<Self> {
+        [Self::F32, Self::F16, Self::Bf16].get(number).copied()
+    }
+
     pub fn size(self) -> usize {
         match self {
             Self::F32 => 4,
@@ -56,10 +61,11 @@ impl Float {
     }
 
     /// Adds in order, and rounds once.
-    pub fn sum(self, terms: &[&[u8]], divisor: usize) -> Vec<u8> {
-        let mut totals = self.widen(terms[0]);
+    pub fn sum(self, terms: &[impl AsRef<[u8]>], divisor: usize) -> Vec<u8> {
+        let mut totals = self.widen(terms[0].as_ref());
         for term in &terms[1..] {
-            (totals.iter_mut().zip(self.widen(term))).for_each(|(total, next)| *total += next);
+            (totals.iter_mut().zip(self.widen(term.as_ref())))
+                .for_each(|(total, next)| *total += next);
         }
         totals.iter_mut().for_each(|total| *total /= divisor as f32);
         self.narrow(totals)
@@ -106,7 +112,7 @@ impl Rows {
         let (float, Some((residual, weight))) = (self.float, self.norm) else {
             return self.x.write(sum);
         };
-        let added = float.sum(&[sum, &residual.read()], 1);
+        let added = float.sum(&[sum, &residual.read()[..]], 1);
         residual.write(&added);
         let (mut values, weight) = (float.widen(&added), float.widen(&weight.read()));
         for row in values.chunks_mut(weight.len()) {

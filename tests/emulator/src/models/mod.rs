@@ -1,6 +1,7 @@
 //! Host models of the project's kernels. To add one, list it in [`KERNELS`].
 
 mod arithmetic;
+mod link;
 mod local;
 mod pack;
 mod peer;
@@ -26,5 +27,8 @@ pub static KERNELS: &[Kernel] = &[
     peer::all_reduce("nccl_rs_all_reduce_f32"),
     peer::all_reduce("nccl_rs_all_reduce_f16"),
     peer::all_reduce("nccl_rs_all_reduce_bf16"),
+    peer::parts("nccl_rs_one_shot"),
+    peer::parts("nccl_rs_pipeline"),
+    peer::parts("nccl_rs_direct"),
     peer::DELAY,
 ];

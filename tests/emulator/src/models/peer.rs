@@ -1,24 +1,15 @@
-//! `peer.cu`, as its host sees it. A rank's stores travel as one message to each peer.
-//!
-//! The protocol itself is tested in `tests/kernels`, which runs the kernel's own source.
+//! The kernels of `peer.cu`.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::arithmetic::{Float, Rows, THREADS, VECTOR_BYTES};
+use super::arithmetic::{Float, Rows, VECTOR_BYTES};
+use super::link::{Link, WARP};
 use crate::boundary::violation;
 use crate::cuda::heap::{JUNK, Span};
 use crate::cuda::kernel::{Kernel, Launch};
-use crate::cuda::mapping::{self, Part};
-use crate::cuda::marks::{self, Garbage};
+use crate::cuda::mapping;
 use crate::cuda::races::Mode;
-use crate::nccl::inbox::tag;
-use crate::nccl::network::Payload;
-use crate::nccl::piece::Piece;
-use crate::settings::{PeerStores, SETTINGS};
-
-const WARP: usize = 32;
-const ABORT_CHECK_INTERVAL: Duration = Duration::from_millis(2);
+use crate::cuda::work::Uses;
 
 pub const DELAY: Kernel = Kernel {
     name: "nccl_rs_delay",
@@ -33,8 +24,11 @@ pub const fn all_reduce(name: &'static str) -> Kernel {
         parameter_sizes: &[96],
         uses: |launch| {
             let call = Call::read(launch);
-            let own = [(call.input, Mode::Read), (call.counters, Mode::Write)];
-            [&own[..], &call.out.uses()].concat()
+            [
+                &[(call.input, Mode::Read), call.link.uses()][..],
+                &call.out.uses(),
+            ]
+            .concat()
         },
         run: |launch| Call::read(launch).run(Float::of(launch)),
     }
@@ -43,105 +37,177 @@ pub const fn all_reduce(name: &'static str) -> Kernel {
 struct Call {
     out: Rows,
     input: Span,
-    inboxes: Vec<Arc<Part>>,
-    counters: Span,
-    abort: Span,
-    missing: Span,
-    rank: usize,
+    link: Link,
     divisor: usize,
-    is_two_shot: bool,
+    is_two_shot: usize,
 }
 
 impl Call {
     fn read(launch: &Launch) -> Self {
-        let (name, fields) = (launch.name, &mut launch.fields());
+        let fields = &mut launch.fields();
         let out = Rows::read(launch, fields);
-        let [input, inboxes, counters, host] = [(); 4].map(|()| fields.u64());
-        let [inbox_bytes, slots, rank, ranks, divisor, is_two_shot] =
-            [(); 6].map(|()| fields.u32());
-
-        let ([blocks, ..], [threads, ..]) = (launch.grid, launch.block);
-        if blocks > 32 || threads > THREADS || !(threads as usize).is_multiple_of(WARP) {
-            violation!("{name} cannot run as {blocks} blocks of {threads} threads");
-        }
-        let needed = match is_two_shot {
+        let (input, link) = (
+            launch.memory(fields.u64(), out.x.len),
+            Link::read(launch, fields),
+        );
+        let (divisor, is_two_shot) = (fields.u32(), fields.u32());
+        link.require_slots(match is_two_shot {
             0 => out.vectors,
-            _ => 2 * out.vectors.div_ceil(WARP * ranks) * WARP,
-        };
-        let start = |rank| inboxes + (rank * inbox_bytes) as u64;
-        let slots_end = start(rank) + (2 * ranks * slots * 2 * VECTOR_BYTES) as u64;
-        if needed > slots || !(slots_end..start(rank + 1)).contains(&counters) {
-            violation!("{name} overruns its inbox: it needs {needed} slots of {slots}");
-        }
-        let inboxes = Vec::from_iter((0..ranks).map(|rank| mapping::part(name, start(rank))));
+            _ => 2 * out.vectors.div_ceil(WARP * link.ranks) * WARP,
+        });
         Self {
-            input: launch.memory(input, out.x.len),
-            counters: launch.memory(inboxes[rank].counters, mapping::COUNTERS_BYTES),
-            abort: launch.memory(host, 8),
-            missing: launch.memory(host + 8, 8),
-            is_two_shot: is_two_shot != 0,
             out,
-            inboxes,
-            rank,
+            input,
+            link,
             divisor,
+            is_two_shot,
         }
     }
 
     fn run(&self, float: Float) {
-        // The last byte says that a kernel was aborted.
-        let mut counters = self.counters.read();
-        let epoch = u32::from_ne_bytes(counters[..4].try_into().unwrap()).wrapping_add(1);
-        counters[..4].copy_from_slice(&epoch.to_ne_bytes());
-        let terms = (counters[4] == 0).then(|| self.exchange(epoch, float));
-        match terms.flatten() {
-            Some(terms) => {
-                let terms = Vec::from_iter(
-                    terms
-                        .iter()
-                        .flat_map(|term| Piece::unpack(term))
-                        .map(|term| term.data),
-                );
-                self.out.write(&float.sum(&terms, self.divisor));
-            }
-            None => {
-                counters[4] = 1;
-                marks::note(Some(Garbage::Cancelled));
-                self.out.write(&vec![JUNK; self.input.len]);
-            }
+        let shape = [self.is_two_shot, self.input.len, self.out.vectors];
+        match self.link.exchange(&shape, |_| self.input.read()) {
+            Some(terms) => self.out.write(&float.sum(&terms, self.divisor)),
+            None => self.out.write(&vec![JUNK; self.input.len]),
         }
-        // They do not depend on the data.
-        marks::track(|| self.counters.write(&counters));
+    }
+}
+
+/// The one-shot, pipelined or direct kernel for a buffer with a part for each rank.
+pub const fn parts(name: &'static str) -> Kernel {
+    Kernel {
+        name,
+        parameter_sizes: &[248],
+        uses: |launch| Parts::read(launch).uses,
+        run: |launch| Parts::read(launch).run(),
+    }
+}
+
+struct Parts {
+    link: Link,
+    /// For each rank, where the call has its part.
+    inputs: Vec<Option<Span>>,
+    outputs: Vec<Option<Span>>,
+    adds: Option<(Float, usize)>,
+    shares: bool,
+    /// What the ranks must agree on.
+    shape: Vec<usize>,
+    uses: Uses,
+}
+
+impl Parts {
+    fn read(launch: &Launch) -> Self {
+        let (name, fields) = (launch.name, &mut launch.fields());
+        let link = Link::read(launch, fields);
+        let (input, output) = (fields.u64(), fields.u64());
+        let [starts, lengths] = [(); 2].map(|()| [(); 8].map(|()| fields.u64() as usize));
+        let [own_start, own_length, longest, input_step, output_step] =
+            [(); 5].map(|()| fields.u64() as usize);
+        let [
+            slots_start,
+            block_bytes,
+            chunk_bytes,
+            data_type,
+            divisor,
+            shares,
+        ] = [(); 6].map(|()| fields.u32());
+        let (adds, shares) = (Float::numbered(data_type).zip(Some(divisor)), shares != 0);
+        let (rank, ranks, blocks) = (link.rank, link.ranks, launch.grid[0] as usize);
+
+        let mut uses = vec![link.uses()];
+        let mut is_valid = (own_start, own_length) == (starts[rank], lengths[rank])
+            && Some(&longest) == lengths[..ranks].iter().max()
+            && longest > 0
+            && lengths[ranks..].iter().all(|&length| length == 0);
+        if name.ends_with("one_shot") {
+            link.require_slots(longest.div_ceil(VECTOR_BYTES));
+            is_valid &= lengths[..ranks] == vec![chunk_bytes; ranks] && adds.is_some() != shares;
+        } else {
+            is_valid &= chunk_bytes.is_multiple_of(VECTOR_BYTES) && launch.block[0] as usize > WARP;
+        }
+        if name.ends_with("pipeline") {
+            link.require_room(slots_start..slots_start + blocks * block_bytes);
+            is_valid &= 16 * (ranks - 1) * chunk_bytes <= block_bytes;
+        }
+        if !is_valid {
+            violation!("{name} cannot take parts of {lengths:?} bytes in chunks of {chunk_bytes}");
+        }
+        let mut spans = |address: u64, step: usize, is_whole: bool, mode| {
+            if name.ends_with("direct") && is_whole {
+                uses.push((window(launch, &link, address, step), Mode::Read));
+            }
+            let part = |of| {
+                launch.memory(
+                    address + if is_whole { starts[of] as u64 } else { 0 },
+                    lengths[of],
+                )
+            };
+            let parts = Vec::from_iter(
+                (0..ranks)
+                    .map(|of| ((is_whole || of == rank) && lengths[of] > 0).then(|| part(of))),
+            );
+            uses.extend(parts.iter().flatten().map(|&span| (span, mode)));
+            parts
+        };
+        let inputs = spans(input, input_step, adds.is_some(), Mode::Read);
+        let outputs = spans(output, output_step, shares, Mode::Write);
+        let grid = if name.ends_with("one_shot") {
+            0
+        } else {
+            blocks
+        };
+        let shape = [&lengths[..], &[grid, chunk_bytes, data_type, shares.into()]].concat();
+        Self {
+            link,
+            inputs,
+            outputs,
+            adds,
+            shares,
+            shape,
+            uses,
+        }
     }
 
-    /// Every rank's input, unless the host aborts first.
-    fn exchange(&self, epoch: u32, float: Float) -> Option<Vec<Payload>> {
-        let shape = [self.input.len, self.out.vectors, float as usize];
-        let call = [epoch.into(), self.is_two_shot.into()];
-        let tag = tag(
-            "peer kernel",
-            &[&call[..], &shape.map(|n| n as u64)].concat(),
-        );
-        let input = Piece::pack(self.input.read(), 0);
-        let memories = Vec::from_iter(self.inboxes.iter().map(|part| &*part.memory));
-        for (peer, memory) in memories.iter().enumerate() {
-            match SETTINGS.peer_stores {
-                PeerStores::Lost if peer != self.rank => {}
-                PeerStores::Garbled if peer != self.rank => {
-                    memory.send(tag, Piece::pack(vec![JUNK; self.input.len], 0))
+    fn run(&self) {
+        let write =
+            |rank: usize, data: &[u8]| self.outputs[rank].iter().for_each(|part| part.write(data));
+        let read = |rank: usize| self.inputs[rank].map_or(Vec::new(), |part| part.read());
+        let run = || {
+            let own = match self.adds {
+                Some((float, divisor)) => {
+                    float.sum(&self.link.exchange(&self.shape, read)?, divisor)
                 }
-                _ => memory.send(tag, input.clone()),
+                None => read(self.link.rank),
+            };
+            match self.shares {
+                true => (self
+                    .link
+                    .exchange(&self.shape, |_| own.clone())?
+                    .iter()
+                    .enumerate())
+                .for_each(|(rank, part)| write(rank, part)),
+                false => write(self.link.rank, &own),
             }
-        }
-        let expected = Vec::from_iter(memories.iter().map(|memory| memory.expect(tag)));
-        loop {
-            let inbox = &memories[self.rank].own.0;
-            let outcome = inbox.receive_within(&expected, ABORT_CHECK_INTERVAL);
-            let missing = outcome.as_ref().err().into_iter().flatten();
-            let bits: u64 = missing.map(|rank| 1 << rank).sum();
-            self.missing.write(&bits.to_ne_bytes());
-            if outcome.is_ok() || self.abort.read() != [0; 8] {
-                return outcome.ok();
-            }
+            Some(())
+        };
+        if run().is_none() {
+            (self.outputs.iter().flatten()).for_each(|part| part.write(&vec![JUNK; part.len]));
         }
     }
+}
+
+/// Checks that the ranks' windows lie `step` apart around `address`. Returns what stands for the mapping.
+fn window(launch: &Launch, link: &Link, address: u64, step: usize) -> Span {
+    let first = mapping::start_of(launch.name, address) - (link.rank * step) as u64;
+    let parts = Vec::from_iter(
+        (0..link.ranks).map(|rank| mapping::part(launch.name, first + (rank * step) as u64)),
+    );
+    if !parts
+        .iter()
+        .enumerate()
+        .all(|(rank, part)| part.memory.rank == rank)
+    {
+        violation!("{} takes one rank's window for another's", launch.name);
+    }
+    launch.memory(parts[link.rank].counters, mapping::COUNTERS_BYTES)
 }

@@ -29,7 +29,7 @@ pub struct PeerMemory {
     /// This rank's.
     pub own: Arc<WindowInbox>,
     own_rank: usize,
-    rank: usize,
+    pub rank: usize,
     process: Process,
     inbox: u64,
 }
