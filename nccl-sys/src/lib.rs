@@ -5,7 +5,8 @@
 //! optional. The table is the same whether NCCL is loaded at run time, which is the default, or
 //! linked.
 //!
-//! ```no_run
+//! ```
+//! # nccl_emulator::install(1).unwrap();
 //! use nccl_sys::{ncclResult_t, ncclUniqueId};
 //!
 //! let nccl = nccl_sys::load()?;

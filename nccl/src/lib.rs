@@ -1,22 +1,27 @@
 //! Multi-GPU collectives: NVIDIA's NCCL behind a safe API over [cudarc] buffers.
 //!
-//! ```no_run
+//! ```
 //! use nccl::ReduceOp;
 //!
 //! fn main() -> nccl::Result<()> {
+//! #   nccl_emulator::install(2).unwrap();
 //!     // A process for each GPU; under mpirun, srun or torchrun, the launcher's.
 //!     nccl::spawn_processes(|comm| {
 //!         let stream = comm.stream();
-//!         let mut x = stream.clone_htod(&[comm.rank() as f32; 1024])?;
+//!         let mut x = stream.clone_htod(&[1.0_f32; 1024])?;
 //!         comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
 //!         comm.synchronize()?;
-//!         println!("rank {} of {}: {}", comm.rank(), comm.size(), stream.clone_dtoh(&x)?[0]);
+//!         assert_eq!(stream.clone_dtoh(&x)?, [comm.size() as f32; 1024]);
 //!         Ok(())
 //!     })
 //! }
 //! ```
 //!
 //! [`spawn_threads`] starts threads instead, and [`Comm::from_env`] only joins a launcher.
+//!
+//! In the other examples, `comm` is each rank's [`Comm`]. There are two ranks unless an example says
+//! otherwise, so `[a, b][comm.rank()]` is `a` on rank 0 and `b` on rank 1. The examples run as tests on
+//! `nccl-emulator`, which needs no GPU.
 //!
 //! # What safety assumes
 //!

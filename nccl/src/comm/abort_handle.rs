@@ -34,15 +34,13 @@ impl fmt::Debug for AbortHandle {
 impl Comm {
     /// A handle with which any thread can abort this communicator.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm, cancelled: std::sync::mpsc::Receiver<()>) {
-    /// let handle = comm.abort_handle();
-    /// std::thread::spawn(move || {
-    ///     if cancelled.recv().is_ok() {
-    ///         handle.abort();
-    ///     }
-    /// });
-    /// # }
+    /// ```
+    /// # nccl_emulator::install(1).unwrap();
+    /// let comms = nccl::Comm::all_devices()?;
+    /// let handle = comms[0].abort_handle();
+    /// std::thread::spawn(move || handle.abort()).join().unwrap();
+    /// assert!(comms[0].synchronize().is_err());
+    /// # Ok::<(), nccl::Error>(())
     /// ```
     #[must_use = "this aborts nothing: call `abort` on the handle"]
     pub fn abort_handle(&self) -> AbortHandle {

@@ -13,13 +13,14 @@ use crate::types::error::Result;
 /// An option that the loaded NCCL would drop without a word is an error when the communicator is
 /// made. NCCL's own environment variables outrank its options; this crate's yield to the builder.
 ///
-/// ```no_run
-/// # fn main() -> nccl::Result<()> {
+/// ```
+/// # nccl_emulator::install(2).unwrap();
 /// let comms = nccl::Comm::builder()
 ///     .timeout(std::time::Duration::from_secs(60))
 ///     .max_ctas(8)
 ///     .all_devices()?;
-/// # Ok(()) }
+/// assert_eq!(comms.len(), nccl::device_count()?);
+/// # Ok::<(), nccl::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 #[doc(alias = "ncclConfig_t")]

@@ -17,12 +17,14 @@ use crate::types::reduction::Reduction;
 impl Comm {
     /// Combines every rank's `src` element by element into every rank's `dst`. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8)?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8)?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(2)?;
     /// comm.all_reduce(&x, &mut y, ReduceOp::Sum)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [11, 22]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -40,11 +42,13 @@ impl Comm {
 
     /// Replaces every rank's `buf` with the combination of them all. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(8)?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
     /// comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&x)?, [11, 22]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -61,11 +65,13 @@ impl Comm {
 
     /// Copies `root`'s `buf` over every other rank's. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(8)?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
     /// comm.broadcast(&mut x, 0)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&x)?, [1, 2]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -78,12 +84,14 @@ impl Comm {
 
     /// Copies `root`'s `src` to every rank's `dst`. Other ranks' `src` is ignored. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8)?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8)?;
-    /// comm.broadcast_into(Some(&x), &mut y, 0)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(2)?;
+    /// comm.broadcast_into(Some(&x), &mut y, 1)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [10, 20]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -102,12 +110,14 @@ impl Comm {
 
     /// Combines every rank's `src` into `root`'s `dst`. Other ranks' `dst` is ignored. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8)?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8)?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(2)?;
     /// comm.reduce(&x, Some(&mut y), ReduceOp::Max, 0)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [[10, 20], [0, 0]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -127,11 +137,15 @@ impl Comm {
 
     /// Replaces `root`'s `buf` with the combination of every rank's. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(8)?;
-    /// comm.reduce_in_place(&mut x, ReduceOp::Max, 0)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// comm.reduce_in_place(&mut x, ReduceOp::Sum, 0)?;
+    /// comm.synchronize()?;
+    /// if comm.rank() == 0 {
+    ///     assert_eq!(comm.stream().clone_dtoh(&x)?, [11, 22]);
+    /// }
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -149,12 +163,14 @@ impl Comm {
 
     /// Concatenates every rank's `src` into every rank's `dst`, in rank order. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8)?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(2 * comm.size())?;
     /// comm.all_gather(&x, &mut y)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [1, 2, 10, 20]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -167,13 +183,13 @@ impl Comm {
 
     /// Fills each part `r` of `buf` from rank `r`'s part `r`. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// let own = 8 * comm.rank()..8 * (comm.rank() + 1);
-    /// comm.stream().memcpy_htod(&[1.0; 8], &mut x.slice_mut(own))?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 2, 0, 0], [0, 0, 10, 20]][comm.rank()])?;
     /// comm.all_gather_in_place(&mut x)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&x)?, [1, 2, 10, 20]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -187,12 +203,14 @@ impl Comm {
     /// Combines every rank's `src`, and puts part `r` of the result in rank `r`'s `dst`.
     /// Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8)?;
-    /// comm.reduce_scatter(&x, &mut y, ReduceOp::Avg)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(1)?;
+    /// comm.reduce_scatter(&x, &mut y, ReduceOp::Sum)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [[11], [22]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -211,12 +229,14 @@ impl Comm {
     /// Replaces part `r` of rank `r`'s `buf` with the combination of every rank's part `r`.
     /// Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// comm.reduce_scatter_in_place(&mut x, ReduceOp::Avg)?;
-    /// let own = x.slice(8 * comm.rank()..8 * (comm.rank() + 1));
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// comm.reduce_scatter_in_place(&mut x, ReduceOp::Sum)?;
+    /// let own = x.slice(comm.rank()..comm.rank() + 1);
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&own)?, [[11], [22]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -234,12 +254,14 @@ impl Comm {
     /// Concatenates every rank's `src` into `root`'s `dst`. Other ranks' `dst` is ignored.
     /// Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8)?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(2 * comm.size())?;
     /// comm.gather(&x, Some(&mut y), 0)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [[1, 2, 10, 20], [0, 0, 0, 0]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -258,13 +280,15 @@ impl Comm {
 
     /// Fills each part `r` of `root`'s `buf` from rank `r`'s part `r`. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// let own = 8 * comm.rank()..8 * (comm.rank() + 1);
-    /// comm.stream().memcpy_htod(&[1.0; 8], &mut x.slice_mut(own))?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 2, 0, 0], [0, 0, 10, 20]][comm.rank()])?;
     /// comm.gather_in_place(&mut x, 0)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// if comm.rank() == 0 {
+    ///     assert_eq!(comm.stream().clone_dtoh(&x)?, [1, 2, 10, 20]);
+    /// }
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -279,12 +303,14 @@ impl Comm {
     /// Puts part `r` of `root`'s `src` in rank `r`'s `dst`. Other ranks' `src` is ignored.
     /// Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8)?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(1)?;
     /// comm.scatter(Some(&x), &mut y, 0)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [[1], [2]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -303,12 +329,14 @@ impl Comm {
 
     /// Fills part `r` of rank `r`'s `buf` from `root`'s part `r`. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 2], [0, 0]][comm.rank()])?;
     /// comm.scatter_in_place(&mut x, 0)?;
-    /// let own = x.slice(8 * comm.rank()..8 * (comm.rank() + 1));
-    /// # Ok(()) }
+    /// let own = x.slice(comm.rank()..comm.rank() + 1);
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&own)?, [[1], [2]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -322,12 +350,14 @@ impl Comm {
 
     /// Sends part `j` of rank `i`'s `src` to part `i` of rank `j`'s `dst`. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(2)?;
     /// comm.all_to_all(&x, &mut y)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [[1, 10], [2, 20]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -342,11 +372,13 @@ impl Comm {
     /// Swaps part `j` of rank `i`'s `buf` with part `i` of rank `j`'s, through a temporary copy.
     /// Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
     /// comm.all_to_all_in_place(&mut x)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&x)?, [[1, 10], [2, 20]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -360,11 +392,16 @@ impl Comm {
     /// Sends `src` to `peer`, which must receive the same count and type. Two ranks that both send
     /// first wait for ever: use [`send_recv`](Self::send_recv).
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8)?;
-    /// comm.send(&x, 1)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// match comm.rank() {
+    ///     0 => comm.send(&x, 1)?,
+    ///     _ => comm.recv(&mut x, 0)?,
+    /// }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&x)?, [1, 2]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -377,11 +414,17 @@ impl Comm {
 
     /// Fills `dst` from `peer`, which must send the same count and type.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8)?;
-    /// comm.recv(&mut y, 0)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// if comm.rank() == 0 {
+    ///     let mut y = comm.stream().alloc_zeros::<i32>(2)?;
+    ///     comm.recv(&mut y, 1)?;
+    ///     comm.synchronize()?;
+    ///     assert_eq!(comm.stream().clone_dtoh(&y)?, [10, 20]);
+    /// } else {
+    ///     comm.send(&comm.stream().clone_htod(&[10, 20])?, 0)?;
+    /// }
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -395,13 +438,15 @@ impl Comm {
     /// Sends `src` to rank `to` while it fills `dst` from rank `from`, so that a ring cannot
     /// deadlock.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8)?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8)?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(2)?;
     /// let (rank, size) = (comm.rank(), comm.size());
     /// comm.send_recv(&x, &mut y, (rank + 1) % size, (rank + size - 1) % size)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [[10, 20], [1, 2]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -145,11 +145,14 @@ impl Comm {
     /// calls with their buffers' other uses; where it cannot, the two streams wait for each other.
     /// A stream of another GPU is refused by each call.
     ///
-    /// ```no_run
-    /// # fn overlap(comm: &nccl::Comm, gradient: &mut nccl::cudarc::driver::CudaSlice<f32>) -> nccl::Result<()> {
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut gradient = comm.stream().clone_htod(&[[1.0], [3.0]][comm.rank()])?;
     /// let side = comm.stream().context().new_stream()?;
-    /// comm.on(&side).all_reduce_in_place(gradient, nccl::ReduceOp::Avg)?;
-    /// # Ok(()) }
+    /// comm.on(&side).all_reduce_in_place(&mut gradient, ReduceOp::Avg)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&gradient)?, [2.0]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn on(&self, stream: &Arc<CudaStream>) -> Self {
@@ -186,10 +189,12 @@ impl Comm {
     /// If another thread makes a call behind it, that call's deadline applies to both.
     /// Dropping the communicator gives the call five more seconds, and then aborts it.
     ///
-    /// ```no_run
-    /// # fn serve(comm: &nccl::Comm) -> nccl::Result<()> {
-    /// let request = comm.without_deadline().broadcast_bytes(&[], 0)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let own: &[u8] = if comm.rank() == 0 { b"a prompt" } else { b"" };
+    /// let request = comm.without_deadline().broadcast_bytes(own, 0)?;
+    /// assert_eq!(request, b"a prompt");
+    /// # comm.synchronize() }).unwrap();
     /// ```
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn without_deadline(&self) -> Self {
@@ -205,11 +210,15 @@ impl Comm {
     /// A call with a label differs from one without. Messages carry it as collectives do, and a
     /// recorded call keeps the one that it was recorded with.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm, x: &mut CommBuffer<f32>, layer: usize) -> Result<()> {
-    /// comm.labelled("embedding").all_reduce_in_place(x, ReduceOp::Sum)?;
-    /// comm.labelled(format_args!("layers.{layer}.mlp")).all_reduce_in_place(x, ReduceOp::Sum)?;
-    /// # Ok(()) }
+    /// ```
+    /// # nccl_emulator::install(2).unwrap();
+    /// let outcome = nccl::spawn_threads(|comm| {
+    ///     let layer = comm.rank(); // a bug: the ranks are at different layers
+    ///     let mut x = comm.stream().alloc_zeros::<f32>(8)?;
+    ///     comm.labelled(format_args!("layers.{layer}")).all_reduce_in_place(&mut x, nccl::ReduceOp::Sum)?;
+    ///     comm.synchronize()
+    /// });
+    /// assert!(matches!(outcome, Err(nccl::Error::Mismatch { .. })));
     /// ```
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn labelled(&self, label: impl fmt::Display) -> Self {
@@ -319,12 +328,19 @@ impl Comm {
     /// deadline and go on with a short one. Communicators made from this one start with the
     /// builder's. One that was built with no deadline has no watchdog, and does not gain one.
     ///
-    /// ```no_run
-    /// # fn example() -> nccl::Result<()> {
-    /// let comm = nccl::Comm::from_env()?;
-    /// comm.barrier()?;
-    /// comm.set_timeout(std::time::Duration::from_secs(30));
-    /// # Ok(()) }
+    /// ```
+    /// # nccl_emulator::install(2).unwrap();
+    /// use std::time::Duration;
+    ///
+    /// let outcome = nccl::spawn_threads(|comm| {
+    ///     comm.barrier()?;
+    ///     match comm.rank() {
+    ///         0 => comm.set_timeout(Duration::from_millis(100)),
+    ///         _ => return comm.recv_bytes(0),
+    ///     }
+    ///     comm.recv_bytes(1) // nobody sends
+    /// });
+    /// assert!(outcome.unwrap_err().to_string().contains("timed out after 100ms"));
     /// ```
     pub fn set_timeout(&self, timeout: impl Into<Option<Duration>>) {
         if self.target.state.process.is_current() {

@@ -28,10 +28,16 @@ impl Comm {
     /// As [`connect`](Self::connect), and with any number of ranks also connects messages to and
     /// from `peers`. It is enough that one rank of a pair lists the other. Collective.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm) -> nccl::Result<()> {
-    /// comm.connect_with(&[(comm.rank() + 1) % comm.size()])?; // a ring
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(3).unwrap(); spawn_threads(|comm| {
+    /// let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3); // a ring of three
+    /// comm.connect_with(&[next])?;
+    /// let x = comm.stream().clone_htod(&[comm.rank() as u32])?;
+    /// let mut y = comm.stream().alloc_zeros::<u32>(1)?;
+    /// comm.send_recv(&x, &mut y, next, previous)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [previous as u32]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -62,11 +68,12 @@ impl Comm {
 
 /// [`Comm::connect`] for several ranks, from one thread.
 ///
-/// ```no_run
-/// # fn main() -> nccl::Result<()> {
+/// ```
+/// # nccl_emulator::install(2).unwrap();
 /// let comms = nccl::Comm::all_devices()?;
 /// nccl::connect(&comms)?;
-/// # Ok(()) }
+/// assert!(comms.iter().all(|comm| comm.status().is_ok()));
+/// # Ok::<(), nccl::Error>(())
 /// ```
 ///
 /// # Errors

@@ -20,10 +20,10 @@ use crate::types::error::Result;
 /// Nothing is launched until `record` returns `Ok`, so an error or a panic in it launches nothing.
 /// A direct call or another group inside `record` is launched at once, **before** this group.
 ///
-/// ```no_run
+/// ```
+/// # nccl_emulator::install(2).unwrap();
 /// use nccl::{AllReduce, Comm, ReduceOp};
 ///
-/// # fn main() -> nccl::Result<()> {
 /// let comms = Comm::all_devices()?;
 /// let mut buffers = Vec::new();
 /// for comm in &comms {
@@ -35,8 +35,9 @@ use crate::types::error::Result;
 ///     }
 ///     Ok(())
 /// })?;
-/// comms.iter().try_for_each(Comm::synchronize)
-/// # }
+/// comms.iter().try_for_each(Comm::synchronize)?;
+/// assert_eq!(comms[0].stream().clone_dtoh(&buffers[0])?, [2.0; 1024]);
+/// # Ok::<(), nccl::Error>(())
 /// ```
 ///
 /// # Errors

@@ -13,11 +13,11 @@ use crate::types::reduction::{Operator, ReduceOp};
 impl Comm {
     /// Returns `root`'s `bytes`, of any length, on every rank. The others' are ignored. Collective.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm) -> Result<(), Box<dyn std::error::Error>> {
-    /// let own = if comm.rank() == 0 { std::fs::read("config.json")? } else { Vec::new() };
-    /// let config = comm.broadcast_bytes(&own, 0)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let own = if comm.rank() == 0 { "layers = 32" } else { "" };
+    /// assert_eq!(comm.broadcast_bytes(own.as_bytes(), 0)?, b"layers = 32");
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -35,10 +35,12 @@ impl Comm {
 
     /// Returns every rank's `bytes`, which may differ in length, in rank order. Collective.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm, host_name: &str) -> nccl::Result<()> {
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let host_name = ["node9", "node10"][comm.rank()];
     /// let host_names = comm.all_gather_bytes(host_name.as_bytes())?;
-    /// # Ok(()) }
+    /// assert_eq!(host_names, ["node9".as_bytes(), b"node10"]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -50,10 +52,11 @@ impl Comm {
 
     /// Returns the combination of every rank's `value`. Collective.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm, loss: f32) -> nccl::Result<()> {
-    /// let mean_loss = comm.all_reduce_scalar(loss, nccl::ReduceOp::Avg)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let loss = [0.5, 1.5][comm.rank()];
+    /// assert_eq!(comm.all_reduce_scalar(loss, ReduceOp::Avg)?, 1.0);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -68,10 +71,11 @@ impl Comm {
     /// As [`all_reduce_scalar`](Self::all_reduce_scalar), for an array or a `Vec` of them at the
     /// cost of one. All ranks pass as many. Collective.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm, loss: f64, tokens: f64) -> nccl::Result<()> {
-    /// let [loss, tokens] = comm.all_reduce_scalars([loss, tokens], nccl::ReduceOp::Sum)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let [samples, tokens] = comm.all_reduce_scalars([8, 1024], ReduceOp::Sum)?;
+    /// assert_eq!((samples, tokens), (16, 2048));
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -101,14 +105,13 @@ impl Comm {
     /// Sends `bytes`, of any length, to `peer`, which calls [`recv_bytes`](Self::recv_bytes). It
     /// can wait for that call, so two ranks must not both send first.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm) -> nccl::Result<()> {
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
     /// match comm.rank() {
     ///     0 => comm.send_bytes(b"shape: 8 x 4096", 1)?,
-    ///     1 => println!("{:?}", comm.recv_bytes(0)?),
-    ///     _ => {}
+    ///     _ => assert_eq!(comm.recv_bytes(0)?, b"shape: 8 x 4096"),
     /// }
-    /// # Ok(()) }
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -150,11 +153,15 @@ impl Comm {
 
     /// Blocks the host until every rank has called it and its earlier work has finished. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// use std::sync::atomic::{AtomicUsize, Ordering};
+    ///
+    /// static ARRIVED: AtomicUsize = AtomicUsize::new(0); // these ranks are threads
+    /// ARRIVED.fetch_add(1, Ordering::SeqCst);
     /// comm.barrier()?;
-    /// println!("every rank has come this far");
-    /// # Ok(()) }
+    /// assert_eq!(ARRIVED.load(Ordering::SeqCst), comm.size());
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -33,12 +33,14 @@ impl Comm {
     /// Collective. Calls give [`Error::Suspended`](crate::Error::Suspended) until
     /// [`resume`](Self::resume).
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm, use_the_whole_gpu: impl Fn()) -> nccl::Result<()> {
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
     /// comm.suspend()?;
-    /// use_the_whole_gpu();
+    /// assert!(matches!(comm.barrier(), Err(Error::Suspended { .. })));
+    /// // Something else can use the GPU's memory here.
     /// comm.resume()?;
-    /// # Ok(()) }
+    /// comm.barrier()?;
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

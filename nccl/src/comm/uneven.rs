@@ -14,13 +14,16 @@ impl Comm {
     /// Sends `send_counts[r]` elements to each rank `r` and receives `recv_counts[r]`, packed in
     /// rank order. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// let counts = vec![8; comm.size()];
-    /// comm.all_to_all_uneven(&x, &mut y, &counts, &counts)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2, 3], [10, 20, 30]][comm.rank()])?;
+    /// let sent = [[1, 2], [2, 1]][comm.rank()];
+    /// let received = [[1, 2], [2, 1]][comm.rank()];
+    /// let mut y = comm.stream().alloc_zeros::<i32>(3)?;
+    /// comm.all_to_all_uneven(&x, &mut y, &sent, &received)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [[1, 10, 20], [2, 3, 30]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -41,14 +44,16 @@ impl Comm {
     /// As [`all_to_all_uneven`](Self::all_to_all_uneven), with each part at its displacement, in
     /// elements. The rest of `dst` stays as it is. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm, sent: &[usize], received: &[usize]) -> Result<()> {
-    /// // Each expert has room for 64 tokens, and gets fewer.
-    /// let x = comm.stream().alloc_zeros::<f32>(64 * comm.size())?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(64 * comm.size())?;
-    /// let starts = Vec::from_iter((0..comm.size()).map(|rank| 64 * rank));
-    /// comm.all_to_all_uneven_at(&x, &mut y, sent, &starts, received, &starts)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// // Each rank's part has room for two elements, and holds one.
+    /// let x = comm.stream().clone_htod(&[[1, 0, 2, 0], [10, 0, 20, 0]][comm.rank()])?;
+    /// let mut y = comm.stream().clone_htod(&[-1; 4])?;
+    /// let (counts, starts) = ([1, 1], [0, 2]);
+    /// comm.all_to_all_uneven_at(&x, &mut y, &counts, &starts, &counts, &starts)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [[1, -1, 10, -1], [2, -1, 20, -1]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -72,13 +77,14 @@ impl Comm {
     /// Concatenates into every rank's `dst` the `counts[r]` elements of each rank `r`'s `src`.
     /// Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8)?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// let counts = vec![8; comm.size()];
-    /// comm.all_gather_uneven(&x, &mut y, &counts)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[vec![1], vec![10, 20]][comm.rank()])?;
+    /// let mut y = comm.stream().alloc_zeros::<i32>(3)?;
+    /// comm.all_gather_uneven(&x, &mut y, &[1, 2])?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [1, 10, 20]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -96,11 +102,13 @@ impl Comm {
 
     /// Fills each part `r` of `buf`, of `counts[r]` elements, from rank `r`'s part `r`. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm, counts: &[usize]) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(counts.iter().sum())?;
-    /// comm.all_gather_uneven_in_place(&mut x, counts)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().clone_htod(&[[1, 0, 0], [0, 10, 20]][comm.rank()])?;
+    /// comm.all_gather_uneven_in_place(&mut x, &[1, 2])?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&x)?, [1, 10, 20]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -118,13 +126,15 @@ impl Comm {
     /// Combines every rank's `src`, and gives each rank `r` the next `counts[r]` elements of the
     /// result. Collective.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let x = comm.stream().alloc_zeros::<f32>(8 * comm.size())?;
-    /// let mut y = comm.stream().alloc_zeros::<f32>(8)?;
-    /// let counts = vec![8; comm.size()];
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let x = comm.stream().clone_htod(&[[1, 2, 3], [10, 20, 30]][comm.rank()])?;
+    /// let counts = [1, 2];
+    /// let mut y = comm.stream().alloc_zeros::<i32>(counts[comm.rank()])?;
     /// comm.reduce_scatter_uneven(&x, &mut y, &counts, ReduceOp::Sum)?;
-    /// # Ok(()) }
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [vec![11], vec![22, 33]][comm.rank()]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

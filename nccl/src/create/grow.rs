@@ -28,14 +28,27 @@ impl Comm {
     /// the newcomers need. At least one must pass it on. The child has this handle's stream and
     /// this communicator's options.
     ///
-    /// ```no_run
-    /// # fn example(comm: nccl::Comm, tell_newcomers: impl Fn(String)) -> nccl::Result<()> {
-    /// let larger = comm.grow(comm.size() + 2, |id| {
-    ///     if comm.rank() == 0 {
-    ///         tell_newcomers(id.to_string());
-    ///     }
+    /// ```
+    /// # nccl_emulator::install(3).unwrap();
+    /// use nccl::cudarc::driver::CudaContext;
+    /// use nccl::{Comm, ReduceOp::Sum};
+    ///
+    /// let (invite, invitation) = std::sync::mpsc::channel();
+    /// let newcomer = std::thread::spawn(move || {
+    ///     let stream = CudaContext::new(2)?.default_stream();
+    ///     let larger = Comm::builder().join_growing(stream, &invitation.recv().unwrap(), 2, 3)?;
+    ///     larger.all_reduce_scalar(1, Sum)
+    /// });
+    /// let sums = Comm::builder().spawn_threads_on(&[0, 1], |comm| {
+    ///     let larger = comm.grow(3, |id| {
+    ///         if comm.rank() == 0 {
+    ///             invite.send(id.clone()).unwrap();
+    ///         }
+    ///     })?;
+    ///     larger.all_reduce_scalar(1, Sum)
     /// })?;
-    /// # Ok(()) }
+    /// assert_eq!((sums, newcomer.join().unwrap()?), (vec![3, 3], 3));
+    /// # Ok::<(), nccl::Error>(())
     /// ```
     ///
     /// # Errors

@@ -32,11 +32,13 @@ impl Comm {
     /// Each is a child, as [`split`](Self::split) makes one, and errors and histories name it after
     /// its axis.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm, x: &mut CommBuffer<f32>) -> Result<()> {
-    /// let mesh = comm.mesh(&[("dp", 2), ("tp", 4)])?; // rank 6 is at [1, 2]
-    /// mesh["tp"].all_reduce_in_place(x, ReduceOp::Sum)?; // with ranks 4, 5 and 7
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(4).unwrap(); spawn_threads(|comm| {
+    /// let mesh = comm.mesh(&[("dp", 2), ("tp", 2)])?; // of four ranks
+    /// assert_eq!(mesh.coordinates(), [comm.rank() / 2, comm.rank() % 2]);
+    /// let sum = mesh["tp"].all_reduce_scalar(comm.rank() as u32, ReduceOp::Sum)?;
+    /// assert_eq!(sum, [0 + 1, 2 + 3][comm.rank() / 2]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -36,12 +36,14 @@ impl Comm {
     /// The child has this handle's stream and this communicator's options. NCCL cannot shrink once
     /// a rank on another host has died; [`regroup`](Self::regroup) can.
     ///
-    /// ```no_run
-    /// # fn example(world: nccl::Comm) -> nccl::Result<()> {
-    /// if world.rank() != 3 {
-    ///     let rest = world.shrink(&[3])?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(3).unwrap(); spawn_threads(|comm| {
+    /// // Of three ranks, rank 1 leaves.
+    /// if comm.rank() != 1 {
+    ///     let rest = comm.shrink(&[1])?;
+    ///     assert_eq!((rest.rank(), rest.size()), (comm.rank() / 2, 2));
     /// }
-    /// # Ok(()) }
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -23,10 +23,11 @@ impl Comm {
     /// It waits for this communicator's work first, so each rank needs a thread of its own. The
     /// child has this handle's stream and this communicator's options.
     ///
-    /// ```no_run
-    /// # fn example(world: &nccl::Comm) -> nccl::Result<()> {
-    /// let eight_neighbours = world.split(Some(world.rank() / 8), 0)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(4).unwrap(); spawn_threads(|comm| {
+    /// let pair = comm.split(Some(comm.rank() / 2), 0)?.unwrap(); // of four ranks
+    /// assert_eq!((pair.rank(), pair.size()), (comm.rank() % 2, 2));
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -29,14 +29,15 @@ pub struct Bucket<T> {
 impl Comm {
     /// As [`alloc`](Self::alloc), with room for one tensor of each of `lens` elements.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm) -> nccl::Result<()> {
-    /// let mut gradients = comm.alloc_bucket::<f32>(&[784 * 128, 128], nccl::MemoryKind::Registered)?;
-    /// for mut tensor in gradients.tensors_mut() {
-    ///     comm.stream().memset_zeros(&mut tensor)?;
-    /// }
-    /// comm.all_reduce_in_place(&mut gradients, nccl::ReduceOp::Avg)
-    /// # }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut gradients = comm.alloc_bucket::<f32>(&[784, 2], MemoryKind::Registered)?;
+    /// let own = [[1.0, 2.0], [3.0, 4.0]][comm.rank()];
+    /// comm.stream().memcpy_htod(&own, &mut gradients.tensors_mut()[1])?;
+    /// comm.all_reduce_in_place(&mut gradients, ReduceOp::Avg)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&gradients.tensors()[1])?, [2.0, 3.0]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -52,14 +53,15 @@ impl Comm {
     /// Work on one part of a bucket waits for work on any other, because cudarc orders whole
     /// allocations. To prefetch a layer while another computes, give each a bucket of its own.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut weights = comm.alloc_sharded_bucket::<f32>(&[784 * 128, 128], MemoryKind::Plain)?;
-    /// let mut gradients = comm.alloc_sharded_bucket::<f32>(&[784 * 128, 128], MemoryKind::Plain)?;
-    /// comm.all_gather_in_place(&mut weights)?; // from every rank's `shard`
-    /// comm.reduce_scatter_in_place(&mut gradients, ReduceOp::Avg)?;
-    /// let (own_weights, own_gradients) = (weights.shard_mut(), gradients.shard());
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut weights = comm.alloc_sharded_bucket::<f32>(&[6], MemoryKind::Plain)?;
+    /// assert_eq!(weights.shard_range(), [0..4, 4..8][comm.rank()]);
+    /// comm.stream().memcpy_htod(&[comm.rank() as f32; 4], &mut weights.shard_mut())?;
+    /// comm.all_gather_in_place(&mut weights)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&weights.tensors()[0])?, [0.0, 0.0, 0.0, 0.0, 1.0, 1.0]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -25,10 +25,14 @@ use crate::types::reduction::{Operator, Reduction};
 impl Comm {
     /// Replaces each of `bufs` with its combination over the ranks. Collective.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm, gradients: &mut Vec<nccl::cudarc::driver::CudaSlice<f32>>) -> nccl::Result<()> {
-    /// comm.all_reduce_fused(gradients.iter_mut(), nccl::ReduceOp::Avg)
-    /// # }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let own = [1.0, 3.0][comm.rank()];
+    /// let mut gradients = [comm.stream().clone_htod(&[own; 784])?, comm.stream().clone_htod(&[own; 2])?];
+    /// comm.all_reduce_fused(&mut gradients, ReduceOp::Avg)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&gradients[1])?, [2.0, 2.0]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -81,14 +81,14 @@ impl CommBuilder {
     ///
     /// This serves programs that run several ranks in each process:
     ///
-    /// ```no_run
-    /// # use nccl::{Comm, launch::Launch};
-    /// let launch = Launch::detect()?;
-    /// # let streams = [];
-    /// let builder = Comm::builder();
+    /// ```
+    /// # nccl_emulator::install(2).unwrap();
+    /// # use nccl::{Comm, cudarc::driver::CudaContext, launch::Launch};
+    /// let streams = [CudaContext::new(0)?.default_stream(), CudaContext::new(1)?.default_stream()];
+    /// let (launch, builder) = (Launch::detect()?, Comm::builder());
     /// let id = builder.shared_id(&*launch.rendezvous()?, launch.rank(), launch.size())?;
-    /// let each = streams.len();
-    /// let comms = builder.init_many(&streams, &id, launch.rank() * each, launch.size() * each)?;
+    /// let comms = builder.init_many(&streams, &id, 2 * launch.rank(), 2 * launch.size())?;
+    /// assert_eq!(comms[1].rank(), 2 * launch.rank() + 1);
     /// # Ok::<(), nccl::Error>(())
     /// ```
     ///

@@ -40,11 +40,15 @@ impl Comm {
     /// lowest. It works on every NCCL version, whichever ranks are dead, rank 0 included.
     /// Buffers that unfinished calls were writing hold garbage.
     ///
-    /// ```no_run
-    /// # use nccl::{Comm, launch::FileRendezvous};
-    /// # let comm = Comm::from_env()?;
-    /// let comm = comm.regroup(&[1, 2, 3], &FileRendezvous::new("/scratch/job"))?;
-    /// # Ok::<(), nccl::Error>(())
+    /// ```
+    /// # use nccl::{launch::FileRendezvous, *}; let folder = tempfile::tempdir().unwrap(); let shared_folder = folder.path();
+    /// # nccl_emulator::install(3).unwrap(); spawn_threads(|comm| {
+    /// // Of three ranks, rank 0 is lost.
+    /// # if comm.rank() == 0 { comm.abort_handle().abort(); let _ = comm.close(); return Ok(()); }
+    /// assert!(comm.barrier().is_err());
+    /// let comm = comm.regroup(&[1, 2], &FileRendezvous::new(shared_folder))?;
+    /// assert_eq!(comm.all_reduce_scalar(1, ReduceOp::Sum)?, 2);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # The job never splits

@@ -47,12 +47,14 @@ impl Comm {
     /// its own. Drop it at the same point on all ranks: from NCCL 2.28.3 a new one is plain while
     /// some ranks hold a window that others have dropped.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm) -> nccl::Result<()> {
-    /// let mut x = comm.alloc::<f32>(1024, nccl::MemoryKind::Window)?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.alloc::<f32>(1024, MemoryKind::Window)?;
     /// comm.stream().memcpy_htod(&[1.0; 1024], &mut x.as_view_mut())?;
-    /// comm.all_reduce_in_place(&mut x, nccl::ReduceOp::Sum)
-    /// # }
+    /// comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&x.as_view())?, [2.0; 1024]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

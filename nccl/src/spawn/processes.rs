@@ -33,11 +33,13 @@ const TIME_FOR_THE_CAUSE: Duration = Duration::from_secs(3);
 /// once for each GPU, as it was started itself, and this call never returns: the process waits for its
 /// ranks, and exits. So call it early in `main`, since all before it runs in every process.
 ///
-/// ```no_run
+/// ```
 /// fn main() -> nccl::Result<()> {
+/// #   nccl_emulator::install(2).unwrap();
 ///     nccl::spawn_processes(|comm| {
-///         println!("rank {} of {}", comm.rank(), comm.size());
-///         comm.barrier()
+///         let processes = comm.all_gather_bytes(&std::process::id().to_le_bytes())?;
+///         assert_ne!(processes[0], processes[1]);
+///         Ok(())
 ///     })
 /// }
 /// ```

@@ -37,10 +37,11 @@ const AFTER_ANY: Duration = Duration::from_secs(3);
 /// [connected](Comm::connect). It may borrow from the caller, and use any error type that this crate's
 /// converts into.
 ///
-/// ```no_run
-/// # fn main() -> nccl::Result<()> {
+/// ```
+/// # nccl_emulator::install(2).unwrap();
 /// let sums = nccl::spawn_threads(|comm| comm.all_reduce_scalar(1, nccl::ReduceOp::Sum))?;
-/// # Ok(()) }
+/// assert_eq!(sums, [2, 2]);
+/// # Ok::<(), nccl::Error>(())
 /// ```
 ///
 /// A communicator that a rank drops is closed once the rank has returned, or splits its parent

@@ -17,11 +17,17 @@ use crate::types::error::Result;
 /// dropping or forgetting it does no harm. `Ok` means that the data is right; an error is one of
 /// [`Comm::synchronize`](crate::Comm::synchronize)'s.
 ///
-/// ```no_run
-/// # async fn step(comm: &nccl::Comm, x: &mut nccl::cudarc::driver::CudaSlice<f32>) -> nccl::Result<()> {
-/// comm.all_reduce_in_place(x, nccl::ReduceOp::Sum)?;
-/// comm.completion()?.await
-/// # }
+/// ```
+/// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+/// # let mut step = std::pin::pin!(async {
+/// let mut x = comm.stream().clone_htod(&[[1, 2], [10, 20]][comm.rank()])?;
+/// comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+/// comm.completion()?.await?;
+/// assert_eq!(comm.stream().clone_dtoh(&x)?, [11, 22]);
+/// # Ok::<(), Error>(()) });
+/// # let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+/// # while step.as_mut().poll(&mut context)?.is_pending() { std::thread::yield_now() }
+/// # comm.synchronize() }).unwrap();
 /// ```
 #[must_use = "only a wait tells whether the work succeeded"]
 pub struct Completion {

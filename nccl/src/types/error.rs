@@ -295,13 +295,13 @@ impl Error {
     /// the machine or the launch kept one from being made. [`Comm::status`](crate::Comm::status)
     /// tells how it is now.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn step(comm: &Comm) -> Result<()> { Ok(()) } fn example(comm: &Comm) -> Result<()> {
-    /// match step(comm) {
-    ///     Err(error) if error.communicator_survived() => eprintln!("request refused: {error}"),
-    ///     outcome => outcome?,
-    /// }
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.stream().alloc_zeros::<f32>(8)?;
+    /// let error = comm.broadcast(&mut x, 99).unwrap_err(); // there is no such rank
+    /// assert!(error.communicator_survived());
+    /// comm.broadcast(&mut x, 0)?;
+    /// # comm.synchronize() }).unwrap();
     /// ```
     pub fn communicator_survived(&self) -> bool {
         match self {

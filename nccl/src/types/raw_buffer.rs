@@ -16,15 +16,15 @@ pub enum Untyped {}
 ///
 /// Every operation takes it, with the same checks of lengths, types and ranks as any buffer.
 ///
-/// ```no_run
-/// use nccl::{Comm, DataType, RawBuffer, ReduceOp};
-/// use nccl::cudarc::driver::sys::CUstream;
-///
-/// # fn sum(comm: &Comm, address: u64, len: usize, stream: CUstream) -> nccl::Result<()> {
-/// // SAFETY: the tensor lives on the communicator's GPU, and `stream` orders all its uses.
-/// let (mut tensor, comm) = unsafe { (RawBuffer::new(address, len, DataType::Bf16), comm.on_raw(stream)) };
-/// comm.all_reduce_in_place(&mut tensor, ReduceOp::Sum)
-/// # }
+/// ```
+/// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+/// # use cudarc::driver::DevicePtr; let owner = comm.stream().clone_htod(&[1.0_f32; 8])?;
+/// # let address = owner.device_ptr(comm.stream()).0; let stream = comm.stream().cu_stream();
+/// // SAFETY: eight floats at `address` are on the communicator's GPU, and `stream` orders all their uses.
+/// let (mut tensor, on_stream) = unsafe { (RawBuffer::new(address, 8, DataType::F32), comm.on_raw(stream)) };
+/// on_stream.all_reduce_in_place(&mut tensor, ReduceOp::Sum)?;
+/// # comm.synchronize()?; assert_eq!(comm.stream().clone_dtoh(&owner)?, [2.0; 8]);
+/// # comm.synchronize() }).unwrap();
 /// ```
 #[derive(Debug)]
 pub struct RawBuffer {
@@ -54,11 +54,15 @@ impl RawBuffer {
     /// The same memory as elements of `T`, so that it can be in one call with a `CudaSlice<T>`.
     /// That call is an [error](crate::Error::TypeMismatch) if the memory's type is another.
     ///
-    /// ```no_run
-    /// # use nccl::{*, cudarc::driver::CudaSlice};
-    /// # fn example(comm: &Comm, tensor: RawBuffer, sums: &mut CudaSlice<f32>) -> Result<()> {
-    /// comm.all_reduce(&tensor.typed(), sums, ReduceOp::Sum)
-    /// # }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// # use cudarc::driver::DevicePtr; let owner = comm.stream().clone_htod(&[1.0_f32; 8])?;
+    /// # let address = owner.device_ptr(comm.stream()).0; let tensor = unsafe { RawBuffer::new(address, 8, DataType::F32) };
+    /// let mut sums = comm.stream().alloc_zeros::<f32>(8)?;
+    /// comm.all_reduce(&tensor.typed(), &mut sums, ReduceOp::Sum)?; // `tensor` holds eight ones
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&sums)?, [2.0; 8]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     pub fn typed<T: Element>(self) -> TypedRawBuffer<T> {
         TypedRawBuffer(self, PhantomData)

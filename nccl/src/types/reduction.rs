@@ -29,11 +29,14 @@ pub enum ReduceOp {
 
 /// A sum in which this rank's elements are first multiplied by its own factor.
 ///
-/// ```no_run
-/// # fn weigh(comm: &nccl::Comm, gradient: &mut nccl::cudarc::driver::CudaSlice<f32>) -> nccl::Result<()> {
-/// let share_of_batch = 0.25;
-/// comm.all_reduce_in_place(gradient, nccl::PreMulSum(share_of_batch))
-/// # }
+/// ```
+/// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+/// let mut gradient = comm.stream().clone_htod(&[[4.0], [8.0]][comm.rank()])?;
+/// let share_of_batch = [0.25, 0.75][comm.rank()];
+/// comm.all_reduce_in_place(&mut gradient, PreMulSum(share_of_batch))?;
+/// comm.synchronize()?;
+/// assert_eq!(comm.stream().clone_dtoh(&gradient)?, [7.0]);
+/// # comm.synchronize() }).unwrap();
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[doc(alias("ncclRedOpCreatePreMulSum", "ncclRedOpDestroy"))]
