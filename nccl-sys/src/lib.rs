@@ -30,6 +30,9 @@
 //! # What is assumed
 //! Loading a library runs its code. [`load`] and [`survey`] trust that a file which is installed or
 //! named as NCCL is NCCL.
+//!
+//! A truncated library, as a broken copy leaves, is refused before it is mapped. With the feature `dynamic` the
+//! system maps it before the program starts, so there it is a SIGBUS.
 
 #[macro_use]
 mod table;

@@ -17,6 +17,12 @@ impl AbortHandle {
     ///
     /// It can be called any number of times, and returns within about two seconds. While another
     /// thread is blocked inside an NCCL launch, the abort takes effect only once that returns.
+    /// Each queued kernel takes some milliseconds to notice it. Before NCCL 2.26 that takes seconds, and
+    /// the stream stays busy until then.
+    ///
+    /// A process that exits while an abort is running waits up to 2 s for it. It then leaves with the program's
+    /// status but skips the remaining exit handlers, since CUDA's would free what the abort uses. It also skips
+    /// them while a launch is blocked, or 2 s after an abort that came too late to start.
     #[doc(alias = "ncclCommAbort")]
     pub fn abort(&self) {
         if let Some(state) = self.0.upgrade() {

@@ -59,13 +59,18 @@ impl CommBuilder {
 
     /// The folder to which a failure writes the recent calls. The default is
     /// `NCCL_RS_HISTORY_DIR`, or else none.
+    ///
+    /// A failure writes the calls of all the process's communicators before it prints or logs anything, and
+    /// the other ranks then write theirs. A mismatch that launched nothing writes only its own communicator's.
+    /// A folder that cannot be written is a warning in the log when the communicator is made.
     pub fn history_dir(mut self, dir: impl Into<PathBuf>) -> Self {
         self.choices.history_dir = Some(dir.into());
         self
     }
 
     /// Whether SIGTERM and ctrl-C write the recent calls to that folder too. The signal then does
-    /// what it would have done, so the program's own handlers still run.
+    /// what it would have done, up to 2 s later. A handler that the program installs later must call the one
+    /// that it replaces, as tokio's and signal-hook's do.
     ///
     /// The default is `NCCL_RS_HISTORY_ON_SIGNAL`, or else off.
     pub fn history_on_signal(mut self, saves: bool) -> Self {
@@ -75,6 +80,8 @@ impl CommBuilder {
 
     /// The folder to which each rank writes when its calls began and ended on the GPU, for
     /// `nccl-doctor` to read. The default is `NCCL_RS_PROFILE`, or else none.
+    ///
+    /// A folder that cannot be written is an error when the communicator is made.
     pub fn profile(mut self, dir: impl Into<PathBuf>) -> Self {
         self.choices.profile_dir = Some(dir.into());
         self

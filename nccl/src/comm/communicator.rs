@@ -41,6 +41,8 @@ use crate::types::error::Result;
 ///
 /// Dropping the last handle lets queued work finish and then frees it, in bounded time. It is aborted
 /// instead if it has failed or the thread is panicking.
+/// The drop stops waiting at once if other ranks wait for a call of this one's. NCCL's teardown also waits
+/// for graphs that captured the communicator.
 ///
 /// In a forked child its calls are errors, and dropping it does nothing. Such a child should leave by
 /// `_exit`, since CUDA's exit handlers are not meant for it.
@@ -173,6 +175,7 @@ impl Comm {
     /// peer of another binding that registers its memory needs one at this end.
     ///
     /// Its calls refuse a plain buffer above that size, if the communicator has registered memory.
+    /// Checking mode copies messages even on this handle, and a graph copies what NCCL's copy engines might run.
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn zero_copy(&self) -> Self {
         self.with_target(StreamTarget {
@@ -266,6 +269,9 @@ impl Comm {
     /// Launches one operation. `Ok` means that its kernel is in the stream, or that the next wait
     /// will fail.
     ///
+    /// A call that is 960 kernels or up to 20 replays ahead of the GPU first waits for room, and a first
+    /// message waits for its peer. Both can fail as [`synchronize`](Self::synchronize) does.
+    ///
     /// # Errors
     /// Bad input launches nothing and leaves the communicator usable. If the peers did launch,
     /// this rank must now make the corrected call or abort. A failure inside NCCL aborts it.
@@ -296,11 +302,22 @@ impl Comm {
     /// `Ok` means that the data is right. A plain CUDA wait cannot say that, because an aborted
     /// kernel looks to it like a finished one.
     ///
+    /// The ranks' calls are compared, and a replay counts as the calls that it holds. A call that this crate
+    /// refused does not count. Nor does one that NCCL refused, unless it had been compared by then. A root or
+    /// a sender that finishes before its peer has called hears of a mismatch in its next wait.
+    ///
+    /// A rank may be killed once it has waited for its last call. Within a host, another rank's call that then
+    /// stands still for 0.5 s can still be blamed on it.
+    ///
     /// # Errors
     /// [`Error::Timeout`] when the work has stood still for the whole deadline, [`Error::Nccl`]
     /// when the network failed, [`Error::Aborted`] when a rank gave up or died, [`Error::Mismatch`]
     /// when the ranks' calls differ, [`Error::Spoiled`] when another communicator failed. The
-    /// communicator has then been aborted, and later calls give [`Error::Dead`].
+    /// communicator has then been aborted, and later calls give [`Error::Dead`]. The wait gives that abort
+    /// up to 2 s to finish, or 0.5 s after another rank's failure.
+    ///
+    /// Calls that are launched after the program has been given a failure are not spoiled by it. An abort
+    /// counts as that only on the thread that made the communicator's last call.
     pub fn synchronize(&self) -> Result<()> {
         wait::synchronize(&self.target, "synchronize")
     }

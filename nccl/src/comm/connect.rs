@@ -13,7 +13,11 @@ impl Comm {
     ///
     /// NCCL connects inside the first call of each kind, which then blocks its thread until every
     /// peer has made that call, where no abort reaches it. This runs each collective at small and
-    /// large sizes, so that later calls return at once.
+    /// large sizes, so that later calls return at once. Where `NCCL_ALGO` rules out the ring, or names only
+    /// single collectives, it connects only all-reduce and messages.
+    ///
+    /// A first message waits for its peer before it enters NCCL, so an abort and the deadline reach it even
+    /// without this. So does a first gather, scatter or all-to-all of up to 17 ranks.
     ///
     /// With up to 16 ranks it also connects every pair, for messages, gathers, scatters and
     /// all-to-alls. That takes much GPU memory: 3.3 GB on each of 8 H100s, by one report. Each rank needs a thread of its own: for one thread, see [`connect`].

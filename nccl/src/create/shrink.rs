@@ -16,13 +16,15 @@ impl Comm {
     /// (NCCL 2.28.7). Unlike an aborted communicator, it can still be [shrunk](Self::shrink) or
     /// [split](Self::split).
     ///
-    /// Waits give [`Error::Revoked`], here and on the other ranks.
+    /// Waits give [`Error::Revoked`], here and on the other ranks, whose kernels run on until they revoke,
+    /// shrink or drop. Recorded graphs are destroyed.
     /// It returns once this host's have revoked too, or are dead, so each rank needs a thread of its own.
     /// Calling it again does nothing.
     ///
     /// # Errors
     /// [`Error::Unsupported`], or if the communicator is dead, borrowed or
-    /// shares its resources. A timeout or a failure inside NCCL aborts it.
+    /// shares its resources, as through `split_share`, `shrink_share` or `NCCL_COMM_*_SHARE_RESOURCES`. A
+    /// timeout or a failure inside NCCL aborts it.
     #[doc(alias = "ncclCommRevoke")]
     pub fn revoke(&self) -> Result<()> {
         self.target.require_deadline("revoke")?;
@@ -33,8 +35,10 @@ impl Comm {
     /// among the ranks that stay, which pass the same list.
     ///
     /// It waits for this communicator's work first, or cancels it if the communicator is revoked.
-    /// The child has this handle's stream and this communicator's options. NCCL cannot shrink once
-    /// a rank on another host has died; [`regroup`](Self::regroup) can.
+    /// The child has this handle's stream and this communicator's options. This one stays usable.
+    ///
+    /// NCCL cannot shrink after losing a connection to another host. That happens when a rank there dies, and
+    /// can when it revokes well before this one. Call [`regroup`](Self::regroup) on that error.
     ///
     /// ```
     /// # use nccl::*; nccl_emulator::install(3).unwrap(); spawn_threads(|comm| {

@@ -1,4 +1,4 @@
-//! The only code that launches. `launch` has the stages, and each has a file.
+//! Launching the program's calls, groups and replays. `launch` has the stages, and each has a file.
 
 mod acquire;
 pub(crate) mod announce;

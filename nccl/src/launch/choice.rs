@@ -48,6 +48,9 @@ impl Launch {
     /// launcher's own channel; TCP at `MASTER_ADDR` and `MASTER_PORT`; the temporary folder, for a
     /// job on one host; TCP on the first node of a Slurm step.
     ///
+    /// A rank 0 whose `MASTER_ADDR` is `localhost` listens beyond loopback only if the job is known to span
+    /// hosts: by `LOCAL_WORLD_SIZE`, or because its pod itself is rank 0.
+    ///
     /// # Errors
     /// [`LaunchError::NoRendezvous`] lists what was tried. It is an error too if this process
     /// only inherited its rank, from one that has gone to meet as that rank.

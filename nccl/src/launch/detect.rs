@@ -157,8 +157,13 @@ impl Launch {
     /// Reads the variables of the innermost launcher, or of the one that `NCCL_RS_LAUNCHER` names.
     /// It needs no GPU and talks to no one.
     ///
+    /// The rank, size, local rank and local size all come from one launcher. To find the innermost, it looks
+    /// at the process's ancestors: an outer launcher's variables were already set in more of them.
+    /// `LOCAL_RANK=-1`, or `WORLD_SIZE=1` with no rank, means a single rank.
+    ///
     /// # Errors
-    /// [`LaunchError::Environment`] names variables that are half set, not numbers, or contradictory.
+    /// [`LaunchError::Environment`] names variables that are half set, not numbers, or contradictory,
+    /// and those of a launcher that this crate does not know.
     pub fn detect() -> Result<Self> {
         Ok(Self::read(
             Variables::of_this_process(),

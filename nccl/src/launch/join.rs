@@ -18,7 +18,8 @@ impl Comm {
     /// `WORLD_SIZE` describe. Alone, it makes a world of one. Collective.
     ///
     /// The rank takes the GPU that [`Launch::device`] names, and its context's default stream.
-    /// Each call makes a new communicator.
+    /// Each call makes a new communicator, so all ranks make them in one order. The deadline applies to
+    /// meeting, and then again to NCCL's init.
     ///
     /// # Errors
     /// [`Error::Launch`](crate::Error::Launch) if the launcher's variables make no sense, or the

@@ -59,14 +59,23 @@ impl Comm {
     /// folder of the host that its address names, so the ranks there must share that folder, and
     /// one of them must be a member.
     ///
+    /// The record is a small file named after the old communicator, and is never deleted for you. The ranks
+    /// must run as one user, on a file system that makes exclusive creation atomic, as local ones and NFS
+    /// from version 3 do.
+    ///
+    /// If survivors must choose the rendezvous after the failure, regroup only with more than half of the old
+    /// ranks. Two such lists share a rank, so they cannot both succeed unless that rank regroups twice.
+    ///
     /// # Errors
     /// - [`LaunchError::LeftOut`] or [`LaunchError::AlreadyRegrouped`]: others went on without
-    ///   this rank, which must stop.
+    ///   this rank, which must stop unless it holds that successor.
     /// - [`LaunchError::MembersDiffer`] or [`LaunchError::Timeout`]: the members did not meet.
-    ///   The call can be repeated with another list.
+    ///   The call can be repeated with another list. Over TCP, a rank on another host that comes after
+    ///   the winners gets the timeout too.
     /// - [`Error::Timeout`]: the stream is stuck in a call that no abort ends, so this rank must
     ///   restart.
-    /// - An error of [`Comm::new`], if a member dies after they met. That cannot be repeated.
+    /// - An error of [`Comm::new`], if a member dies after they met. The record is written by then, so
+    ///   the job must restart.
     ///
     /// A list that is empty, repeats a rank or names one out of range is refused before anything
     /// is aborted.

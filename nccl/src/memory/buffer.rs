@@ -25,8 +25,9 @@ use crate::types::error::Result;
 ///
 /// It keeps its communicator alive, and may be dropped on any thread. Unless it is plain,
 /// dropping it waits as [`Comm::synchronize`] does. After a failure or during a panic the memory is
-/// freed with the communicator instead, and while that is suspended, when it resumes. Where NVLS meets
-/// copy engines, a window is freed by the next window's allocation.
+/// freed with the communicator instead, and while that is suspended, when it resumes. On an NVLink switch,
+/// under [`CtaPolicy::Zero`](crate::CtaPolicy::Zero) or on Blackwell, a window is freed by the next window's
+/// allocation.
 pub struct CommBuffer<T> {
     /// Never lent whole, since a swap would let cudarc free NCCL's memory.
     slice: ManuallyDrop<CudaSlice<T>>,

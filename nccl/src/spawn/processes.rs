@@ -33,6 +33,9 @@ const TIME_FOR_THE_CAUSE: Duration = Duration::from_secs(3);
 /// once for each GPU, as it was started itself, and this call never returns: the process waits for its
 /// ranks, and exits. So call it early in `main`, since all before it runs in every process.
 ///
+/// Under a launch of one task, as with `srun -n 1`, it stays one rank and logs which GPUs are idle.
+/// [`CommBuilder::spawn_processes_on`] spawns there too.
+///
 /// ```
 /// fn main() -> nccl::Result<()> {
 /// #   nccl_emulator::install(2).unwrap();
@@ -44,10 +47,24 @@ const TIME_FOR_THE_CAUSE: Duration = Duration::from_secs(3);
 /// }
 /// ```
 ///
-/// A signal to the first process reaches each rank once, and its sender decides how long they have.
+/// A rank has its GPU's default stream, and is not [connected](Comm::connect) beforehand. Dropped and failed
+/// communicators are treated as in [`spawn_threads`](crate::spawn_threads).
+///
+/// # How a rank starts
+/// It starts as the program did: with its arguments and name, variables, folder, resource limits, umask,
+/// processors, and ignored and blocked signals. Only rank 0 has the standard input, from where it stood at
+/// the start if it is a file.
+///
+/// What cannot be undone stays as the program left it: input that was read from a pipe or a terminal, files
+/// that it wrote, a lower priority or hard limit, and a change of user.
+///
+/// # Signals
+/// A signal to the first process reaches each rank once, up to 0.1 s later, even if it was sent to all of them
+/// as ctrl-C is. One more idle process tells the two cases apart. No rank outlives the first process.
+///
 /// The first rank to fail gives the program its exit status, and the others are
-/// [ended](CommBuilder::sigterm_after). They are killed too if the first process is. Only rank 0 has
-/// the standard input. Dropped communicators are closed as in [`spawn_threads`](crate::spawn_threads).
+/// [ended](CommBuilder::sigterm_after). Once the job has had a signal that can end a process, the first process
+/// sends none of its own: the ranks may be saving, and the sender decides how long they have.
 ///
 /// # Errors
 /// Those of [`Comm::from_env`], of `rank` and of the wait for its last calls, or if a process cannot

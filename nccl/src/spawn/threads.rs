@@ -34,7 +34,7 @@ const AFTER_ANY: Duration = Duration::from_secs(3);
 /// Runs `rank` on a thread for each visible GPU, and returns the results in rank order.
 ///
 /// Each gets its communicator on a new stream of its own, with the collectives
-/// [connected](Comm::connect). It may borrow from the caller, and use any error type that this crate's
+/// [connected](Comm::connect), as are those that it gets from a split, shrink or regroup. `rank` may borrow from the caller, and use any error type that this crate's
 /// converts into.
 ///
 /// ```
@@ -45,7 +45,8 @@ const AFTER_ANY: Duration = Duration::from_secs(3);
 /// ```
 ///
 /// A communicator that a rank drops is closed once the rank has returned, or splits its parent
-/// again. [`Comm::close`] closes one at once.
+/// again. [`Comm::close`] closes one at once. Registered memory that is dropped while a call stands still
+/// is freed when the rank returns or registers more.
 ///
 /// # Errors
 /// The first error of any rank, or of the wait for its last calls. It aborts the other ranks'

@@ -15,6 +15,9 @@ const DURATIONS: &str = "seconds (`90`, `2.5`), a duration (`30s`, `10m`, `1h`),
 /// What happens when the deadline passes while the program is not in one of this crate's waits.
 ///
 /// That is so when it is stuck in a plain CUDA wait or in a blocked NCCL launch.
+///
+/// The watchdog acts a quarter of the deadline after that has passed, but at least 0.5 s and at most 5 s after.
+/// It does not disturb a graph capture.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Watchdog {

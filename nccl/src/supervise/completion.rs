@@ -43,6 +43,8 @@ impl Completion {
 
     /// Tells whether the work has finished and is known to be right, without waiting for either.
     ///
+    /// Between hosts, the first poll after the kernels have finished only starts to ask the other ranks.
+    ///
     /// # Errors
     /// As [`wait`](Self::wait), but the abort goes on in the background.
     pub fn is_complete(&self) -> Result<bool> {

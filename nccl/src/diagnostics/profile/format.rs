@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 pub const FORMAT: &str = "nccl-profile";
 pub const VERSION: u64 = 1;
 
-/// The first line. docs/timeline.md describes the fields.
+/// The first line.
 #[derive(Serialize, Deserialize)]
 pub struct Header {
     pub format: String,

@@ -16,6 +16,9 @@ use crate::types::unique_id::UniqueId;
 /// The files lie in a subfolder that only that user can open. Those that a killed job left are
 /// never taken, so one folder serves run after run. Jobs that use it at the same time each need a
 /// [name](Self::job).
+///
+/// Files have mode 600, in a subfolder of mode 700 whose owner is checked. A missing folder is made with the
+/// mode of the one above it. The files can be deleted when no job is running.
 #[derive(Clone, Debug)]
 pub struct FileRendezvous {
     folder: PathBuf,

@@ -43,6 +43,15 @@ const ORIGIN: Origin = Origin::new("rendezvous");
 ///         Ok(slot.clone().ok_or_else(|| LaunchError::custom("rank 0 did not come"))?)
 ///     }
 /// }
+///
+/// # nccl_emulator::install(2).unwrap();
+/// let mailbox = Mailbox(Mutex::new(None), Condvar::new());
+/// let meet = |rank| nccl::Comm::builder().shared_id(&mailbox, rank, 2).unwrap();
+/// let (first, second) = std::thread::scope(|threads| {
+///     let second = threads.spawn(|| meet(1));
+///     (meet(0), second.join().unwrap())
+/// });
+/// assert_eq!(first.as_bytes(), second.as_bytes());
 /// ```
 pub trait Rendezvous {
     /// Calls `make_id` on one rank, and returns that id on every rank. Collective.

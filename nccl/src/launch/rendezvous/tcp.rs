@@ -32,6 +32,10 @@ const HELD_BY_A_CONNECTION: &str = "the port is taken, yet nothing listens there
 ///
 /// Given an IP address of its host, or `localhost`, rank 0 listens there alone. Given any other
 /// name, it listens on every interface. Nothing is encrypted.
+///
+/// Each side signs the other's random challenge with HMAC-SHA-256. No message states its length, and none is
+/// longer than 2,201 bytes. Junk, silence and another job's ranks are dropped without delaying the job.
+/// Rank 0 needs an open file for each rank, and says so if `ulimit -n` is too low.
 #[derive(Clone)]
 pub struct TcpRendezvous {
     address: Address,
