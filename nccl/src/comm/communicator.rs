@@ -41,6 +41,8 @@ use crate::types::error::Result;
 ///
 /// Dropping the last handle lets queued work finish and then frees it, in bounded time. It is aborted
 /// instead if it has failed or the thread is panicking.
+/// The drop stops waiting at once if other ranks wait for a call of this one's. NCCL's teardown also waits
+/// for graphs that captured the communicator.
 ///
 /// In a forked child its calls are errors, and dropping it does nothing. Such a child should leave by
 /// `_exit`, since CUDA's exit handlers are not meant for it.
@@ -145,11 +147,14 @@ impl Comm {
     /// calls with their buffers' other uses; where it cannot, the two streams wait for each other.
     /// A stream of another GPU is refused by each call.
     ///
-    /// ```no_run
-    /// # fn overlap(comm: &nccl::Comm, gradient: &mut nccl::cudarc::driver::CudaSlice<f32>) -> nccl::Result<()> {
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut gradient = comm.stream().clone_htod(&[[1.0], [3.0]][comm.rank()])?;
     /// let side = comm.stream().context().new_stream()?;
-    /// comm.on(&side).all_reduce_in_place(gradient, nccl::ReduceOp::Avg)?;
-    /// # Ok(()) }
+    /// comm.on(&side).all_reduce_in_place(&mut gradient, ReduceOp::Avg)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&gradient)?, [2.0]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn on(&self, stream: &Arc<CudaStream>) -> Self {
@@ -170,6 +175,7 @@ impl Comm {
     /// peer of another binding that registers its memory needs one at this end.
     ///
     /// Its calls refuse a plain buffer above that size, if the communicator has registered memory.
+    /// Checking mode copies messages even on this handle, and a graph copies what NCCL's copy engines might run.
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn zero_copy(&self) -> Self {
         self.with_target(StreamTarget {
@@ -186,10 +192,12 @@ impl Comm {
     /// If another thread makes a call behind it, that call's deadline applies to both.
     /// Dropping the communicator gives the call five more seconds, and then aborts it.
     ///
-    /// ```no_run
-    /// # fn serve(comm: &nccl::Comm) -> nccl::Result<()> {
-    /// let request = comm.without_deadline().broadcast_bytes(&[], 0)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let own: &[u8] = if comm.rank() == 0 { b"a prompt" } else { b"" };
+    /// let request = comm.without_deadline().broadcast_bytes(own, 0)?;
+    /// assert_eq!(request, b"a prompt");
+    /// # comm.synchronize() }).unwrap();
     /// ```
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn without_deadline(&self) -> Self {
@@ -205,11 +213,15 @@ impl Comm {
     /// A call with a label differs from one without. Messages carry it as collectives do, and a
     /// recorded call keeps the one that it was recorded with.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm, x: &mut CommBuffer<f32>, layer: usize) -> Result<()> {
-    /// comm.labelled("embedding").all_reduce_in_place(x, ReduceOp::Sum)?;
-    /// comm.labelled(format_args!("layers.{layer}.mlp")).all_reduce_in_place(x, ReduceOp::Sum)?;
-    /// # Ok(()) }
+    /// ```
+    /// # nccl_emulator::install(2).unwrap();
+    /// let outcome = nccl::spawn_threads(|comm| {
+    ///     let layer = comm.rank(); // a bug: the ranks are at different layers
+    ///     let mut x = comm.stream().alloc_zeros::<f32>(8)?;
+    ///     comm.labelled(format_args!("layers.{layer}")).all_reduce_in_place(&mut x, nccl::ReduceOp::Sum)?;
+    ///     comm.synchronize()
+    /// });
+    /// assert!(matches!(outcome, Err(nccl::Error::Mismatch { .. })));
     /// ```
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn labelled(&self, label: impl fmt::Display) -> Self {
@@ -257,6 +269,9 @@ impl Comm {
     /// Launches one operation. `Ok` means that its kernel is in the stream, or that the next wait
     /// will fail.
     ///
+    /// A call that is 960 kernels or up to 20 replays ahead of the GPU first waits for room, and a first
+    /// message waits for its peer. Both can fail as [`synchronize`](Self::synchronize) does.
+    ///
     /// # Errors
     /// Bad input launches nothing and leaves the communicator usable. If the peers did launch,
     /// this rank must now make the corrected call or abort. A failure inside NCCL aborts it.
@@ -287,11 +302,22 @@ impl Comm {
     /// `Ok` means that the data is right. A plain CUDA wait cannot say that, because an aborted
     /// kernel looks to it like a finished one.
     ///
+    /// The ranks' calls are compared, and a replay counts as the calls that it holds. A call that this crate
+    /// refused does not count. Nor does one that NCCL refused, unless it had been compared by then. A root or
+    /// a sender that finishes before its peer has called hears of a mismatch in its next wait.
+    ///
+    /// A rank may be killed once it has waited for its last call. Within a host, another rank's call that then
+    /// stands still for 0.5 s can still be blamed on it.
+    ///
     /// # Errors
     /// [`Error::Timeout`] when the work has stood still for the whole deadline, [`Error::Nccl`]
     /// when the network failed, [`Error::Aborted`] when a rank gave up or died, [`Error::Mismatch`]
     /// when the ranks' calls differ, [`Error::Spoiled`] when another communicator failed. The
-    /// communicator has then been aborted, and later calls give [`Error::Dead`].
+    /// communicator has then been aborted, and later calls give [`Error::Dead`]. The wait gives that abort
+    /// up to 2 s to finish, or 0.5 s after another rank's failure.
+    ///
+    /// Calls that are launched after the program has been given a failure are not spoiled by it. An abort
+    /// counts as that only on the thread that made the communicator's last call.
     pub fn synchronize(&self) -> Result<()> {
         wait::synchronize(&self.target, "synchronize")
     }
@@ -319,12 +345,19 @@ impl Comm {
     /// deadline and go on with a short one. Communicators made from this one start with the
     /// builder's. One that was built with no deadline has no watchdog, and does not gain one.
     ///
-    /// ```no_run
-    /// # fn example() -> nccl::Result<()> {
-    /// let comm = nccl::Comm::from_env()?;
-    /// comm.barrier()?;
-    /// comm.set_timeout(std::time::Duration::from_secs(30));
-    /// # Ok(()) }
+    /// ```
+    /// # nccl_emulator::install(2).unwrap();
+    /// use std::time::Duration;
+    ///
+    /// let outcome = nccl::spawn_threads(|comm| {
+    ///     comm.barrier()?;
+    ///     match comm.rank() {
+    ///         0 => comm.set_timeout(Duration::from_millis(100)),
+    ///         _ => return comm.recv_bytes(0),
+    ///     }
+    ///     comm.recv_bytes(1) // nobody sends
+    /// });
+    /// assert!(outcome.unwrap_err().to_string().contains("timed out after 100ms"));
     /// ```
     pub fn set_timeout(&self, timeout: impl Into<Option<Duration>>) {
         if self.target.state.process.is_current() {

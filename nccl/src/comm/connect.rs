@@ -13,7 +13,11 @@ impl Comm {
     ///
     /// NCCL connects inside the first call of each kind, which then blocks its thread until every
     /// peer has made that call, where no abort reaches it. This runs each collective at small and
-    /// large sizes, so that later calls return at once.
+    /// large sizes, so that later calls return at once. Where `NCCL_ALGO` rules out the ring, or names only
+    /// single collectives, it connects only all-reduce and messages.
+    ///
+    /// A first message waits for its peer before it enters NCCL, so an abort and the deadline reach it even
+    /// without this. So does a first gather, scatter or all-to-all of up to 17 ranks.
     ///
     /// With up to 16 ranks it also connects every pair, for messages, gathers, scatters and
     /// all-to-alls. That takes much GPU memory: 3.3 GB on each of 8 H100s, by one report. Each rank needs a thread of its own: for one thread, see [`connect`].
@@ -28,10 +32,16 @@ impl Comm {
     /// As [`connect`](Self::connect), and with any number of ranks also connects messages to and
     /// from `peers`. It is enough that one rank of a pair lists the other. Collective.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm) -> nccl::Result<()> {
-    /// comm.connect_with(&[(comm.rank() + 1) % comm.size()])?; // a ring
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(3).unwrap(); spawn_threads(|comm| {
+    /// let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3); // a ring of three
+    /// comm.connect_with(&[next])?;
+    /// let x = comm.stream().clone_htod(&[comm.rank() as u32])?;
+    /// let mut y = comm.stream().alloc_zeros::<u32>(1)?;
+    /// comm.send_recv(&x, &mut y, next, previous)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&y)?, [previous as u32]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors
@@ -62,11 +72,12 @@ impl Comm {
 
 /// [`Comm::connect`] for several ranks, from one thread.
 ///
-/// ```no_run
-/// # fn main() -> nccl::Result<()> {
+/// ```
+/// # nccl_emulator::install(2).unwrap();
 /// let comms = nccl::Comm::all_devices()?;
 /// nccl::connect(&comms)?;
-/// # Ok(()) }
+/// assert!(comms.iter().all(|comm| comm.status().is_ok()));
+/// # Ok::<(), nccl::Error>(())
 /// ```
 ///
 /// # Errors

@@ -18,7 +18,8 @@ impl Comm {
     /// `WORLD_SIZE` describe. Alone, it makes a world of one. Collective.
     ///
     /// The rank takes the GPU that [`Launch::device`] names, and its context's default stream.
-    /// Each call makes a new communicator.
+    /// Each call makes a new communicator, so all ranks make them in one order. The deadline applies to
+    /// meeting, and then again to NCCL's init.
     ///
     /// # Errors
     /// [`Error::Launch`](crate::Error::Launch) if the launcher's variables make no sense, or the
@@ -81,14 +82,14 @@ impl CommBuilder {
     ///
     /// This serves programs that run several ranks in each process:
     ///
-    /// ```no_run
-    /// # use nccl::{Comm, launch::Launch};
-    /// let launch = Launch::detect()?;
-    /// # let streams = [];
-    /// let builder = Comm::builder();
+    /// ```
+    /// # nccl_emulator::install(2).unwrap();
+    /// # use nccl::{Comm, cudarc::driver::CudaContext, launch::Launch};
+    /// let streams = [CudaContext::new(0)?.default_stream(), CudaContext::new(1)?.default_stream()];
+    /// let (launch, builder) = (Launch::detect()?, Comm::builder());
     /// let id = builder.shared_id(&*launch.rendezvous()?, launch.rank(), launch.size())?;
-    /// let each = streams.len();
-    /// let comms = builder.init_many(&streams, &id, launch.rank() * each, launch.size() * each)?;
+    /// let comms = builder.init_many(&streams, &id, 2 * launch.rank(), 2 * launch.size())?;
+    /// assert_eq!(comms[1].rank(), 2 * launch.rank() + 1);
     /// # Ok::<(), nccl::Error>(())
     /// ```
     ///

@@ -25,8 +25,9 @@ use crate::types::error::Result;
 ///
 /// It keeps its communicator alive, and may be dropped on any thread. Unless it is plain,
 /// dropping it waits as [`Comm::synchronize`] does. After a failure or during a panic the memory is
-/// freed with the communicator instead, and while that is suspended, when it resumes. Where NVLS meets
-/// copy engines, a window is freed by the next window's allocation.
+/// freed with the communicator instead, and while that is suspended, when it resumes. On an NVLink switch,
+/// under [`CtaPolicy::Zero`](crate::CtaPolicy::Zero) or on Blackwell, a window is freed by the next window's
+/// allocation.
 pub struct CommBuffer<T> {
     /// Never lent whole, since a swap would let cudarc free NCCL's memory.
     slice: ManuallyDrop<CudaSlice<T>>,
@@ -47,12 +48,14 @@ impl Comm {
     /// its own. Drop it at the same point on all ranks: from NCCL 2.28.3 a new one is plain while
     /// some ranks hold a window that others have dropped.
     ///
-    /// ```no_run
-    /// # fn example(comm: &nccl::Comm) -> nccl::Result<()> {
-    /// let mut x = comm.alloc::<f32>(1024, nccl::MemoryKind::Window)?;
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let mut x = comm.alloc::<f32>(1024, MemoryKind::Window)?;
     /// comm.stream().memcpy_htod(&[1.0; 1024], &mut x.as_view_mut())?;
-    /// comm.all_reduce_in_place(&mut x, nccl::ReduceOp::Sum)
-    /// # }
+    /// comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(&x.as_view())?, [2.0; 1024]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -34,17 +34,19 @@ const AFTER_ANY: Duration = Duration::from_secs(3);
 /// Runs `rank` on a thread for each visible GPU, and returns the results in rank order.
 ///
 /// Each gets its communicator on a new stream of its own, with the collectives
-/// [connected](Comm::connect). It may borrow from the caller, and use any error type that this crate's
+/// [connected](Comm::connect), as are those that it gets from a split, shrink or regroup. `rank` may borrow from the caller, and use any error type that this crate's
 /// converts into.
 ///
-/// ```no_run
-/// # fn main() -> nccl::Result<()> {
+/// ```
+/// # nccl_emulator::install(2).unwrap();
 /// let sums = nccl::spawn_threads(|comm| comm.all_reduce_scalar(1, nccl::ReduceOp::Sum))?;
-/// # Ok(()) }
+/// assert_eq!(sums, [2, 2]);
+/// # Ok::<(), nccl::Error>(())
 /// ```
 ///
 /// A communicator that a rank drops is closed once the rank has returned, or splits its parent
-/// again. [`Comm::close`] closes one at once.
+/// again. [`Comm::close`] closes one at once. Registered memory that is dropped while a call stands still
+/// is freed when the rank returns or registers more.
 ///
 /// # Errors
 /// The first error of any rank, or of the wait for its last calls. It aborts the other ranks'
