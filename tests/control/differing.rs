@@ -45,6 +45,8 @@ pub fn register(suite: &mut Suite) {
         after_leaving
     ];
     worlds::register(suite, "differing::messages", (2, 1), messages);
+    let crossings = scenarios![across_an_all_to_all, across_a_gather, across_an_ordered_sum];
+    worlds::register(suite, "differing::crossings", (2, 1), crossings);
 }
 
 /// Both ranks' waits must give the mismatch, with each call and its line. `calls` is told whether this
@@ -282,6 +284,43 @@ fn message_label(team: &Team) -> Result {
             false => comm.recv(x, 0),
         },
     )
+}
+
+/// Rank 0 sends before the collective, and rank 1 receives after it. NCCL would pair that message with
+/// one of the collective's, which has the same size.
+fn across(
+    team: &Team,
+    comm: &Comm,
+    collective: fn(&Comm, &mut CudaSlice<u32>) -> nccl::Result<()>,
+) -> Result {
+    let mut message = team.stream.alloc_zeros::<u32>(LEN / 2)?;
+    comm.connect()?;
+    let later = "from 0) after 1 of the collectives that send messages";
+    differ(
+        team,
+        comm,
+        ["to 1) at", later],
+        |is_first, x| match is_first {
+            true => comm.send(&message, 1).and_then(|()| collective(comm, x)),
+            false => collective(comm, x).and_then(|()| comm.recv(&mut message, 0)),
+        },
+    )
+}
+
+fn across_an_all_to_all(team: &Team) -> Result {
+    across(team, &join(team)?, |comm, x| comm.all_to_all_in_place(x))
+}
+
+fn across_a_gather(team: &Team) -> Result {
+    across(team, &join(team)?, |comm, x| comm.gather_in_place(x, 1))
+}
+
+fn across_an_ordered_sum(team: &Team) -> Result {
+    let comm = team.new_comm(builder().reproducible(true).low_latency(false))?;
+    across(team, &comm, |comm, _| {
+        let mut floats = comm.stream().alloc_zeros::<f32>(LEN).unwrap();
+        comm.all_reduce_in_place(&mut floats, Sum)
+    })
 }
 
 /// It is as long as the first round of bytes.

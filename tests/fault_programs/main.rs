@@ -1,6 +1,6 @@
 //! Programs with a fault at a random point, which check that no wait says `Ok` for wrong data.
 //!
-//! They use only the public API. `docs/emulator.md` describes them, and lists the variables.
+//! They use only the public API. `CONTRIBUTING.md` describes them, and lists the variables.
 
 mod calls;
 mod comms;

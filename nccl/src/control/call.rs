@@ -79,6 +79,8 @@ pub(crate) struct Call {
     pub layout: u32,
     /// Of a message.
     pub elements: Option<usize>,
+    /// Of a message: the [collectives](super::crossings) that have used its connection before.
+    pub crossings: u32,
 }
 
 impl Call {
@@ -95,6 +97,7 @@ impl Call {
             places: [Place::Plain; 2],
             layout: 0,
             elements: None,
+            crossings: 0,
         }
     }
 
@@ -116,7 +119,10 @@ impl Call {
                 other => other as u32 + 1,
             };
             let bytes = (elements * data_type.size()) as u64;
-            return Word::new(mix(mix(digest, class), bytes), detail);
+            return Word::new(
+                mix(mix(digest, class | u64::from(self.crossings) << 2), bytes),
+                detail,
+            );
         }
         let kind = match signature.kind {
             Kind::AllReduceScalars => Kind::AllReduceScalar,
@@ -166,6 +172,12 @@ impl Call {
             text += &format!(" in {first} and {last}");
         } else if first != Place::Plain {
             text += &format!(" in {first}");
+        }
+        if self.crossings != 0 {
+            text += &format!(
+                " after {} of the collectives that send messages",
+                self.crossings
+            );
         }
         if let Some(label) = &self.label {
             text += &format!(" labelled {:?}", label.text);

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::call::Call;
+use super::crossings::Crossings;
 use super::wire::{Parcel, Position};
 use super::word::Word;
 
@@ -23,12 +24,14 @@ pub(crate) enum LaneId {
     Collectives,
     To(usize),
     From(usize),
+    /// No lane: here a collective [uses the connections](super::crossings) of the messages.
+    Crossing,
 }
 
 impl LaneId {
     pub(super) fn position(self, own: usize, index: u64) -> Position {
         let pair = match self {
-            Self::Collectives => None,
+            Self::Collectives | Self::Crossing => None,
             Self::To(peer) => Some((own, peer)),
             Self::From(peer) => Some((peer, own)),
         };
@@ -131,6 +134,7 @@ pub(super) struct Lanes {
     pair_capacity: usize,
     collectives: Lane,
     pairs: BTreeMap<LaneId, Lane>,
+    pub crossings: Crossings,
     /// A ring, and how many calls it has been given.
     recent: Vec<(LaneId, u64, Call)>,
     pushed: usize,
@@ -154,6 +158,7 @@ impl Lanes {
             pair_capacity: CAPACITY / ranks,
             collectives,
             pairs: BTreeMap::new(),
+            crossings: Crossings::default(),
             recent: Vec::with_capacity(RECENT),
             pushed: 0,
             launch: 0,
@@ -201,6 +206,7 @@ impl Lanes {
 
     /// Takes the calls of the last launch out again.
     pub fn take_back(&mut self) {
+        self.crossings.take_back(self.launch);
         let lanes = self.pairs.values_mut().chain([&mut self.collectives]);
         for lane in lanes.filter(|lane| lane.launch.0 == self.launch) {
             lane.made = lane.launch.1;

@@ -28,6 +28,38 @@ impl Calls<'_> {
     /// One that is recorded or captured counts only when it is replayed.
     #[inline(always)]
     pub(crate) fn add(&mut self, lane: LaneId, call: &Call, is_counted: bool) {
+        match lane {
+            LaneId::Collectives => self.push(lane, call, is_counted),
+            _ => self.add_on_connections(lane, call, is_counted),
+        }
+    }
+
+    #[inline(never)]
+    fn add_on_connections(&mut self, lane: LaneId, call: &Call, is_counted: bool) {
+        let Lanes {
+            crossings, launch, ..
+        } = self.lanes;
+        match lane
+            .position(self.shared.rank, 0)
+            .pair
+            .map(|pair| crossings.between(pair))
+        {
+            None if is_counted => crossings.add(*launch, &call.signature),
+            None => {}
+            Some(0) => self.push(lane, call, is_counted),
+            Some(crossings) => self.push(
+                lane,
+                &Call {
+                    crossings,
+                    ..call.clone()
+                },
+                is_counted,
+            ),
+        }
+    }
+
+    #[inline(always)]
+    fn push(&mut self, lane: LaneId, call: &Call, is_counted: bool) {
         let (
             word,
             Shared {
@@ -39,14 +71,23 @@ impl Calls<'_> {
             },
         ) = (call.word(), self.shared);
         let peer = match lane {
-            LaneId::Collectives => None,
+            LaneId::Collectives | LaneId::Crossing => None,
             LaneId::To(peer) => Some((peer, 1)),
             LaneId::From(peer) => Some((peer, 2)),
         };
         let place = peer.map_or(0, |(peer, direction)| peer as u64 * 4 + direction);
-        let own = word
-            .0
-            .wrapping_add((place << 1 | u64::from(is_counted)).rotate_right(24));
+        // Whether NCCL knows the launch does not depend on what came before it.
+        let own = (if call.crossings == 0 {
+            word
+        } else {
+            Call {
+                crossings: 0,
+                ..call.clone()
+            }
+            .word()
+        })
+        .0
+        .wrapping_add((place << 1 | u64::from(is_counted)).rotate_right(24));
         self.digest = (self.digest.rotate_left(5) ^ own).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         if !is_counted
             || peer.is_some_and(|(peer, _)| {

@@ -76,6 +76,7 @@ mod call;
 mod channel;
 mod connecting;
 mod connections;
+mod crossings;
 mod ends;
 mod failing;
 mod gpu;

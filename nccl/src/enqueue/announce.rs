@@ -48,24 +48,17 @@ fn announce_one(entries: &[Entry<'_, '_>], batch: &StreamBatch<'_>, is_mixed: bo
         is_mixed,
         #[inline(always)]
         |calls: &mut Calls<'_>| {
-            for entry in entries
-                .iter()
-                .filter(|it| Arc::ptr_eq(&it.target.state, state))
-            {
-                calls_of(
-                    entry,
-                    #[inline(always)]
-                    |lane, call| {
-                        if !is_counted
-                            && entry.target.recording.is_none()
-                            && lane != LaneId::Collectives
-                        {
-                            calls.stop_counting(lane);
-                        }
-                        calls.add(lane, call, is_counted)
-                    },
-                );
-            }
+            let is_unseen = !is_counted && batch.target.recording.is_none();
+            calls_of_all(
+                (entries.iter()).filter(|it| Arc::ptr_eq(&it.target.state, state)),
+                #[inline(always)]
+                |lane, call| {
+                    if is_unseen && matches!(lane, LaneId::To(_) | LaneId::From(_)) {
+                        calls.stop_counting(lane);
+                    }
+                    calls.add(lane, call, is_counted)
+                },
+            );
         },
     );
     state.progress.set_ticket(launching.ticket);
@@ -100,12 +93,27 @@ pub(super) fn announce_end(batches: &[StreamBatch<'_>], outcome: &Result<(), Fai
     }
 }
 
+/// As [`calls_of`], for one communicator's entries in a launch.
+#[inline(always)]
+pub(crate) fn calls_of_all<'l, 'e: 'l, 'a: 'e>(
+    entries: impl Iterator<Item = &'l Entry<'e, 'a>> + Clone,
+    mut add: impl FnMut(LaneId, &Call),
+) {
+    for entry in entries.clone() {
+        calls_of(entry, &mut add);
+    }
+    // They send in rounds of their own, after the group's other messages.
+    for entry in entries.filter(|entry| entry.plan.sends_later) {
+        add(LaneId::Crossing, &call_of(entry));
+    }
+}
+
 /// Gives `add` what other ranks must match: a collective, or each end of a message.
 #[inline(always)]
 pub(crate) fn calls_of(entry: &Entry<'_, '_>, mut add: impl FnMut(LaneId, &Call)) {
     let is_plain = matches!(entry.counts_as, CountsAs::Itself)
         && entry.signature.is_collective()
-        && entry.signature.kind != Kind::AllToAllUneven
+        && !entry.signature.is_made_of_messages()
         && !entry.target.state.has_registered.load(Ordering::Relaxed)
         && entry.operands.iter().all(|buffer| buffer.layout == 0);
     match is_plain {
@@ -153,6 +161,12 @@ fn any_calls_of(entry: &Entry<'_, '_>, mut add: &mut dyn FnMut(LaneId, &Call)) {
                 },
             );
         }
+    }
+    if signature.is_made_of_messages()
+        && signature.kind != Kind::AllToAllUneven
+        && !signature.is_empty()
+    {
+        add(LaneId::Crossing, &call);
     }
     let common = &entry.operands[common(entry)];
     if let [first, .., last] | [first @ last] = common {

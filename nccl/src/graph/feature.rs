@@ -127,7 +127,7 @@ impl Feature for Graphs {
 
     fn after(&self, launch: &Launch<'_, '_, '_>) -> Result<()> {
         if launch.batch.is_capturing {
-            launch.calls().for_each(|(entry, _)| recording::note(entry));
+            recording::note(launch);
         }
         Ok(())
     }

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use crate::control::{Call, LaneId};
-use crate::enqueue::announce::calls_of;
+use crate::enqueue::announce::calls_of_all;
 use crate::feature::Features;
-use crate::feature::entry::Entry;
+use crate::feature::entry::{Entry, Launch};
 use crate::ffi::cuda::PrivateStream;
 use crate::os::mutex::lock;
 use crate::state::comm_state::CommState;
@@ -86,10 +86,11 @@ pub(super) fn check_buffers(entries: &[Entry<'_, '_>]) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn note(entry: &Entry<'_, '_>) {
-    if let Some(recording) = recording_of(entry) {
-        let address = Arc::as_ptr(&entry.target.state).addr();
-        calls_of(entry, |lane, call| {
+pub(super) fn note(launch: &Launch<'_, '_, '_>) {
+    let entries = (launch.entries.iter()).filter(|entry| launch.batch.holds(entry.target));
+    if let Some(recording) = entries.clone().next().and_then(recording_of) {
+        let address = Arc::as_ptr(launch.batch.state()).addr();
+        calls_of_all(entries, |lane, call| {
             lock(&recording.calls).push((address, lane, call.clone()))
         });
     }

@@ -17,6 +17,7 @@ pub(super) const CHUNK_BYTES: usize = 16 << 20;
 pub(super) fn plan(sum: OwnSum, ranks: usize, plan: Plan) -> Plan {
     Plan {
         is_compound: true,
+        sends_later: true,
         rounds: last_round(sum) + 1,
         scratch_bytes: 2 * ranks * part_bytes(sum, 0, ranks),
         ..plan

@@ -17,6 +17,7 @@ pub(super) fn plan(bytes: usize, ranks: usize, plan: Plan) -> Plan {
         .next_multiple_of(VECTOR_BYTES);
     Plan {
         is_compound: true,
+        sends_later: true,
         rounds: 2 + bytes.div_ceil(slice),
         scratch_bytes: 2 * ranks * slice,
         ..plan
