@@ -11,18 +11,20 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <unordered_map>
 #include <vector>
 
 #define __device__
 #define __global__
+#define __noinline__
 #define __launch_bounds__(...)
 #define NCCL_RS_PRIMITIVES
 
 constexpr const char* MACHINE = "a CPU's model of a GPU";
 constexpr unsigned DEFAULT_CALLS = 400, CALLS_PER_DEFINITION = 1;
-constexpr unsigned SLOTS = 320, BLOCKS = 3, HELPER_BLOCKS = 1, HELPER_THREADS = 1;
+constexpr unsigned SLOTS = 320, BLOCKS = 3, MOST_THREADS = 128, HELPER_BLOCKS = 1, HELPER_THREADS = 1;
 
 struct Index {
     unsigned x;
@@ -37,7 +39,11 @@ struct Thread;
 struct Block {
     // One list for each warp, and the last for the block.
     std::vector<Thread*> waiting[17];
-    float shuffled[512], floats[32];
+    unsigned shuffled[512];
+    float floats[32];
+    // How many barriers all of its threads have passed, and whether any came to the last two with a vote.
+    size_t barriers = 0;
+    bool votes[2] = {};
 };
 
 struct Thread {
@@ -53,14 +59,20 @@ struct Kernel {
     std::function<void()> body;
 };
 
+struct Store {
+    Word value;
+    unsigned block;
+    size_t barriers;
+};
+
 // One stream, and the stores that it has under way.
 struct Rank {
     std::deque<Kernel> queue;
     std::deque<Thread> threads;
-    std::vector<Block> blocks;
+    Block blocks[BLOCKS];
     std::vector<Thread*> ready;
     unsigned running = 0;
-    std::unordered_map<Word*, Word> stores;
+    std::unordered_map<Word*, Store> stores;
     std::vector<Word*> store_addresses;
     const char *inbox, *inbox_end;
 };
@@ -70,6 +82,9 @@ inline Thread* thread;
 inline jmp_buf scheduler;
 inline std::minstd_rand random;
 inline size_t idle_steps;
+inline const char *inboxes, *inboxes_end;
+// Without it a flag is a store like any other.
+inline bool releases = true;
 
 inline void suspend() {
     if (!_setjmp(thread->registers)) _longjmp(scheduler, 1);
@@ -86,6 +101,8 @@ inline void barrier(unsigned list, unsigned threads) {
     if (waiting.size() == threads) {
         rank->ready.insert(rank->ready.end(), waiting.begin(), waiting.end());
         waiting.clear();
+        Block& block = rank->blocks[thread->block];
+        if (list == 16) block.votes[++block.barriers % 2] = false;
     }
     suspend();
 }
@@ -99,7 +116,32 @@ T take_any(std::vector<T>& items) {
 }
 
 inline void deliver(Word* address) {
-    if (auto store = rank->stores.extract(address)) *address = store.mapped();
+    if (auto store = rank->stores.extract(address)) *address = store.mapped().value;
+}
+
+inline void store_late(Word* address, Word value) {
+    // Only a rank's stores to one address keep their order.
+    deliver(address);
+    rank->stores[address] = {value, thread->block, rank->blocks[thread->block].barriers};
+    rank->store_addresses.push_back(address);
+    idle_steps = 0;
+}
+
+inline void require_own(const void* address) {
+    if (address >= rank->inbox && address < rank->inbox_end) return;
+    fputs("a rank polled memory outside its inbox\n", stderr);
+    exit(1);
+}
+
+// Gives `use` the `value` of each of the warp's threads.
+template <typename Use>
+auto in_warp(unsigned value, Use use) {
+    unsigned* all = rank->blocks[blockIdx.x].shuffled + threadIdx.x / 32 * 32;
+    all[threadIdx.x % 32] = value;
+    barrier(threadIdx.x / 32, 32);
+    const auto result = use(all);
+    barrier(threadIdx.x / 32, 32);
+    return result;
 }
 
 // A coroutine is made once, and then serves one kernel after another.
@@ -114,7 +156,6 @@ inline void serve() {
 inline void start_kernel() {
     const Kernel& kernel = rank->queue.front();
     rank->running = kernel.blocks * kernel.threads;
-    rank->blocks.resize(kernel.blocks);
     while (rank->threads.size() < rank->running) rank->threads.emplace_back();
     for (unsigned i = 0; i < rank->running; ++i) {
         Thread& next = rank->threads[i];
@@ -166,44 +207,70 @@ inline float* block_floats() { return cpu::rank->blocks[blockIdx.x].floats; }
 inline void __syncthreads() { cpu::barrier(16, blockDim.x); }
 inline void __threadfence_system() {}
 
-inline float __shfl_xor_sync(unsigned, float value, unsigned distance) {
-    float* shuffled = cpu::rank->blocks[blockIdx.x].shuffled;
-    shuffled[threadIdx.x] = value;
-    cpu::barrier(threadIdx.x / 32, 32);
-    value = shuffled[threadIdx.x ^ distance];
-    cpu::barrier(threadIdx.x / 32, 32);
-    return value;
+inline bool __syncthreads_or(bool vote) {
+    cpu::Block& block = cpu::rank->blocks[blockIdx.x];
+    const size_t turn = block.barriers % 2;
+    block.votes[turn] |= vote;
+    __syncthreads();
+    return block.votes[turn];
 }
+
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, unsigned distance) {
+    return cpu::in_warp(same_bits<unsigned>(value), [&](unsigned* all) { return same_bits<T>(all[threadIdx.x % 32 ^ distance]); });
+}
+
+inline unsigned __reduce_or_sync(unsigned, unsigned bits) {
+    return cpu::in_warp(bits, [](unsigned* all) { return std::accumulate(all, all + 32, 0u, std::bit_or<>()); });
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) { return __reduce_or_sync(~0u, unsigned(vote) << threadIdx.x % 32); }
 
 inline void await_last_kernel() {}
 
-inline void store_16_bytes(char* to, const unsigned (&words)[4]) {
-    struct alignas(16) Words {
-        unsigned at[4];
-    };
-    *(Words*)to = {{words[0], words[1], words[2], words[3]}};
+struct alignas(16) Words {
+    unsigned at[4];
+};
+
+inline void load_16_bytes_if(bool is_wanted, const char* from, unsigned (&words)[4]) {
+    if (is_wanted) memcpy(words, ((const Words*)from)->at, sizeof words);
 }
 
 inline void store_to_system(char* to, cpu::Word first, cpu::Word second) {
-    for (unsigned i = 0; i < 2; ++i) {
-        cpu::Word* address = (cpu::Word*)to + i;
-        // Only a rank's stores to one address keep their order.
-        cpu::deliver(address);
-        cpu::rank->stores[address] = i ? second : first;
-        cpu::rank->store_addresses.push_back(address);
-    }
-    cpu::idle_steps = 0;
+    cpu::store_late((cpu::Word*)to, first);
+    cpu::store_late((cpu::Word*)to + 1, second);
+}
+
+inline void store_16_bytes(char* to, const unsigned (&words)[4]) {
+    const auto pair = [&](unsigned i) { return cpu::Word(words[i + 1]) << 32 | words[i]; };
+    const bool is_own = to >= cpu::rank->inbox && to < cpu::rank->inbox_end;
+    if (to >= cpu::inboxes && to < cpu::inboxes_end && !is_own) return store_to_system((char*)((Words*)to)->at, pair(0), pair(2));
+    *(Words*)to = {{words[0], words[1], words[2], words[3]}};
 }
 
 inline void load_from_system(const char* from, cpu::Word& first, cpu::Word& second) {
-    if (from < cpu::rank->inbox || from + 16 > cpu::rank->inbox_end) {
-        fputs("a rank polled memory outside its inbox\n", stderr);
-        exit(1);
-    }
+    cpu::require_own(from);
     first = ((const cpu::Word*)from)[0];
     cpu::yield();
     second = ((const cpu::Word*)from)[1];
 }
+
+// It covers only the stores that this block made before its last barrier.
+inline void store_release(cpu::Word* to, cpu::Word value) {
+    for (cpu::Word* address : cpu::rank->store_addresses) {
+        const auto store = cpu::rank->stores.find(address);
+        if (store == cpu::rank->stores.end() || store->second.block != blockIdx.x) continue;
+        if (cpu::releases && store->second.barriers < cpu::rank->blocks[blockIdx.x].barriers) cpu::deliver(address);
+    }
+    cpu::store_late(to, value);
+}
+
+inline cpu::Word load_relaxed(const cpu::Word* from) {
+    cpu::require_own(from);
+    return *from;
+}
+
+inline cpu::Word load_acquire(const cpu::Word* from) { return load_relaxed(from); }
 
 inline void stall() { cpu::yield(); }
 
@@ -222,6 +289,7 @@ inline std::shared_ptr<char> allocate(size_t bytes, bool /* is_pinned */) { retu
 
 inline void name_inbox(unsigned rank, const char* inbox, size_t bytes) {
     cpu::ranks[rank].inbox = inbox, cpu::ranks[rank].inbox_end = inbox + bytes;
+    cpu::inboxes = cpu::ranks[0].inbox, cpu::inboxes_end = inbox + bytes;
 }
 
 template <typename Function, typename... Arguments>
@@ -236,9 +304,10 @@ inline bool finish(int /* seconds */ = 0) {
     for (idle_steps = 0; !std::all_of(ranks, std::end(ranks), is_done);) {
         if (idle_steps > 4'000'000) return false;
         rank = &ranks[cpu::random() % 8];
-        // Long turns let one rank get far ahead.
+        // Long turns let one rank get far ahead, and slow ones let its stores pile up.
+        const unsigned eagerness = cpu::random() % 2 ? 48 : 1;
         for (unsigned steps = 1u << cpu::random() % 11; steps > 0 && !is_done(*rank); --steps, ++idle_steps) {
-            if (!rank->store_addresses.empty() && cpu::random() % 4 != 0) {
+            if (!rank->store_addresses.empty() && (rank->queue.empty() || cpu::random() % 64 < eagerness)) {
                 deliver(take_any(rank->store_addresses));
             } else if (!rank->queue.empty()) {
                 if (rank->running == 0) start_kernel();

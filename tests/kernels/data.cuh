@@ -11,6 +11,9 @@ struct Shape {
     bool has_norm, is_in_place;
     // Both norms share their code, so some calls are also held to its definition, which is slow.
     bool checks_definition;
+    // Of a call on parts: each one's first element, and the end of the last.
+    unsigned starts[MOST_RANKS + 1];
+    bool skips_adding, skips_sharing;
 };
 
 // One rank's. `sum` and `added` are to hold what `x` and `residual` must.
@@ -25,6 +28,13 @@ __device__ inline unsigned mix(unsigned a, unsigned b) {
     bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
     return bits ^ bits >> 16;
 }
+
+// An all-gather takes any bytes.
+struct U8 {
+    using Bits = unsigned char;
+    static __device__ float widen(unsigned word, unsigned) { return word; }
+    static __device__ unsigned narrow(const float* values) { return __float_as_uint(values[0]) >> 8; }
+};
 
 template <typename T>
 __device__ typename T::Bits narrow_one(float value) {
@@ -48,6 +58,15 @@ __device__ typename T::Bits ordered_sum(const Shape& shape, unsigned i) {
     return narrow_one<T>(__fdiv_rn(total, shape.divisor));
 }
 
+// What an element of `rank`'s output must become, if it was `before`.
+template <typename T>
+__device__ typename T::Bits result(const Shape& shape, unsigned rank, unsigned i, typename T::Bits before) {
+    unsigned owner = 0;
+    while (owner + 1 < shape.ranks && shape.starts[owner + 1] <= i) ++owner;
+    if (shape.skips_sharing && owner != rank) return before;
+    return shape.skips_adding ? term<T>(shape, owner, i) : ordered_sum<T>(shape, i);
+}
+
 #define FOR_EACH(i, count) \
     for (unsigned i = blockIdx.x * blockDim.x + threadIdx.x; i < (count); i += gridDim.x * blockDim.x)
 
@@ -57,10 +76,10 @@ __global__ void fill(Shape shape, unsigned rank, Buffers buffers) {
     const unsigned first = MARGIN + shape.offset, count = shape.rows * shape.row_len;
     FOR_EACH(at, first + count + MARGIN) {
         const unsigned i = at - first;
-        const Bits junk = 0x1234, own = i < count ? term<T>(shape, rank, i) : junk;
+        const Bits junk = Bits(0x1234), own = i < count ? term<T>(shape, rank, i) : junk;
         ((Bits*)buffers.input)[at] = own;
         ((Bits*)buffers.x)[at] = shape.is_in_place ? own : junk;
-        ((Bits*)buffers.sum)[at] = i < count ? ordered_sum<T>(shape, i) : junk;
+        ((Bits*)buffers.sum)[at] = i < count ? result<T>(shape, rank, i, ((Bits*)buffers.x)[at]) : junk;
         ((Bits*)buffers.residual)[at] = ((Bits*)buffers.added)[at] = term<T>(shape, 8, i);
         ((Bits*)buffers.weight)[at] = term<T>(shape, 9, i);
     }
@@ -106,4 +125,11 @@ __global__ void fill_parts(Shape shape, unsigned vectors, char* parts) {
 
 __global__ void set_epoch(Counters* counters, unsigned epoch) {
     for (unsigned& copy : counters->epoch) copy = epoch;
+}
+
+__global__ void add_to_flags(Counters* counters, unsigned long long count) {
+    for (unsigned block = 0; block < MOST_BLOCKS; ++block) {
+        counters->raised[block] += count;
+        for (auto& flag : counters->flags[block]) flag += count;
+    }
 }

@@ -6,7 +6,7 @@
 
 constexpr const char* MACHINE = "one GPU that the ranks share";
 constexpr unsigned DEFAULT_CALLS = 1'000'000, CALLS_PER_DEFINITION = 256;
-constexpr unsigned SLOTS = 4096, BLOCKS = 4, HELPER_BLOCKS = 4, HELPER_THREADS = 512;
+constexpr unsigned SLOTS = 4096, BLOCKS = 4, MOST_THREADS = 512, HELPER_BLOCKS = 4, HELPER_THREADS = 512;
 
 #define DEVICE_VARIABLE __device__
 
@@ -48,13 +48,14 @@ inline std::shared_ptr<char> allocate(size_t bytes, bool is_pinned) {
 inline void name_inbox(unsigned, const char*, size_t) {}
 
 struct Call;
+struct Parts;
 
 template <typename Function, typename... Arguments>
 void launch(unsigned rank, Function kernel, unsigned blocks, unsigned threads, Arguments... arguments) {
     cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    // As in the library, only the all-reduce kernels start early.
-    const unsigned is_early = (std::is_same_v<Arguments, Call> || ...);
+    // As in the library, only the kernels that reach the peers start early.
+    const unsigned is_early = ((std::is_same_v<Arguments, Call> || std::is_same_v<Arguments, Parts>) || ...);
     const cudaLaunchConfig_t config{blocks, threads, 0, streams[rank], &early, is_early};
     require(cudaLaunchKernelEx(&config, kernel, arguments...));
 }

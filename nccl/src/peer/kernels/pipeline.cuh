@@ -27,7 +27,7 @@ __device__ void pipeline(const Parts& call) {
     Flags flags(peers);
     const size_t stride = size_t(gridDim.x) * call.chunk_bytes;
     const unsigned tiles = (call.longest + stride - 1) / stride;
-    const unsigned half = NCCL_RS_HAS(HALVES) ? flags.turn : 0, slots = NCCL_RS_HAS(SLOTS) ? 2 * LAG : LAG;
+    const unsigned half = NCCL_RS_HAS(HALVES) ? flags.turn : 0, slots = NCCL_RS_HAS(SLOTS_FOR_THE_LAG) ? 2 * LAG : 2 * LAG - 1;
     char* const first_slot = peers.inboxes + (call.slots_start + blockIdx.x * call.block_bytes + half * (call.block_bytes / 2));
     // No rank sends to itself.
     const auto slot = [&](unsigned to, unsigned stage, unsigned tile, unsigned from) {
