@@ -1,0 +1,82 @@
+//! Ranks whose calls differ.
+
+use candle_core::{DType, Module};
+use candle_nn::{Init, VarMap};
+use nccl::Comm;
+use nccl::ReduceOp::Sum;
+use nccl_candle::{ColumnParallelLinear, RowParallelLinear, TensorExt};
+
+use crate::Rank;
+use crate::common::{Result, assert_fails};
+
+/// The error must hold `text`, and give lines of this file only.
+fn assert_differs(
+    rank: &Rank,
+    text: &str,
+    call: impl FnOnce(&Comm) -> candle_core::Result<()>,
+) -> Result {
+    let comm = rank.comm.split(Some(0), 0)?.ok_or("no communicator")?;
+    let error = match call(&comm) {
+        Ok(()) => comm.barrier().expect_err(text).to_string(),
+        Err(error) => error.to_string(),
+    };
+    for part in ["different calls", text, file!()] {
+        assert!(error.contains(part), "{part:?} is not in {error}");
+    }
+    assert!(!error.contains("src/"), "{error}");
+    // Otherwise the rank would fail with it.
+    assert_fails(comm.close(), "different calls");
+    Ok(())
+}
+
+/// Rank 0 differs from the others.
+pub fn shapes(rank: &Rank) -> Result {
+    let is_odd = rank.comm.rank() == 0;
+    let (x, name) = match is_odd {
+        true => (rank.noise(0, &[3, 6])?, "left"),
+        false => (rank.noise(0, &[6, 3])?, "right"),
+    };
+    let (square, row) = (rank.noise(0, &[3, 3])?, rank.noise(0, &[3])?);
+    let batch = x.reshape(if is_odd { (2, 3, 3) } else { (3, 2, 3) })?;
+    let map = VarMap::new();
+    map.get(2, name, Init::Const(0.0), DType::F32, &rank.device)?;
+    let mut gradients = map.all_vars()[0].sum_all()?.backward()?;
+
+    assert_differs(rank, "[3, 6]", |comm| x.all_reduce(comm, Sum).map(drop))?;
+    assert_differs(rank, "[3, 6]", |comm| x.all_gather(comm, 0).map(drop))?;
+    assert_differs(rank, "[3, 6]", |comm| x.broadcast_from(comm, 0).map(drop))?;
+    assert_differs(rank, "[3, 6]", |comm| match comm.rank() {
+        0 => x.send(comm, 1),
+        1 => nccl_candle::recv(comm, 0, (6, 3), DType::F32, &rank.device).map(drop),
+        _ => Ok(()),
+    })?;
+    assert_differs(rank, "along 1", |comm| {
+        square
+            .reduce_scatter(comm, usize::from(is_odd), Sum)
+            .map(drop)
+    })?;
+    assert_differs(rank, "[2, 3, 3]", |comm| {
+        batch
+            .all_reduce_add_rms_norm(comm, &batch, &row, 0.1)
+            .map(drop)
+    })?;
+    assert_differs(rank, "[2, 3, 3]", |comm| {
+        RowParallelLinear::new(comm, square.clone(), None)
+            .forward(&batch)
+            .map(drop)
+    })?;
+    assert_differs(rank, "[2, 3, 3]", |comm| {
+        ColumnParallelLinear::new(comm, square.clone(), None)
+            .forward_gathered(&batch)
+            .map(drop)
+    })?;
+    assert_differs(rank, "left", |comm| {
+        row.all_reduce(&comm.labelled(name), Sum).map(drop)
+    })?;
+    assert_differs(rank, "left", |comm| {
+        nccl_candle::broadcast_variables(comm, &map, 0)
+    })?;
+    assert_differs(rank, "left", |comm| {
+        nccl_candle::average_gradients(comm, &map, &mut gradients)
+    })
+}
