@@ -49,6 +49,9 @@ use crate::types::error::Result;
 pub struct Comm {
     pub(crate) target: StreamTarget,
     owner: Arc<Owner>,
+    /// In full. The target keeps only its start and a digest.
+    label: Option<Arc<str>>,
+    caller: Option<&'static Location<'static>>,
 }
 
 /// Ends the communicator when the last handle to it is dropped.
@@ -109,6 +112,8 @@ impl Comm {
                 builder,
                 counts: Mutex::default(),
             }),
+            label: None,
+            caller: None,
         }
     }
 
@@ -213,10 +218,30 @@ impl Comm {
     /// ```
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn labelled(&self, label: impl fmt::Display) -> Self {
-        self.with_target(StreamTarget {
-            label: Some(Label::new(&label.to_string())),
+        let text = label.to_string();
+        let mut handle = self.with_target(StreamTarget {
+            label: Some(Label::new(&text)),
             ..self.target.clone()
-        })
+        });
+        handle.label = Some(text.into());
+        handle
+    }
+
+    /// What [`labelled`](Self::labelled) gave this handle, so that a library can add to it.
+    pub fn label(&self) -> Option<&str> {
+        self.label.as_deref()
+    }
+
+    /// For `nccl-candle`, whose calls in a backward pass have no line of the program's as their
+    /// caller: a handle whose single operations and calls on host values give `caller` instead.
+    /// A handle that already has such a line keeps it.
+    #[doc(hidden)]
+    #[must_use = "this changes nothing: make the calls on the handle that it returns"]
+    pub fn called_from(&self, caller: &'static Location<'static>) -> Self {
+        Self {
+            caller: self.caller.or(Some(caller)),
+            ..self.clone()
+        }
     }
 
     /// Whether this communicator's waits ask all of its ranks, so that `Ok` means right data whatever
@@ -251,6 +276,8 @@ impl Comm {
         Self {
             target,
             owner: Arc::clone(&self.owner),
+            label: self.label.clone(),
+            caller: self.caller,
         }
     }
 
@@ -273,13 +300,15 @@ impl Comm {
     #[inline]
     #[track_caller]
     pub(crate) fn submit(&self, call: &mut AnyCall<'_>) -> Result<()> {
-        enqueue(&mut [Entry::of(&self.target, call, Location::caller())])
+        let caller = self.caller.unwrap_or(Location::caller());
+        enqueue(&mut [Entry::of(&self.target, call, caller)])
     }
 
     /// Opens a call that takes several steps.
     #[track_caller]
     pub(crate) fn begin(&self, signature: Signature) -> Result<Exchange<'_>> {
-        Exchange::begin(&self.target, &signature, Location::caller())
+        let caller = self.caller.unwrap_or(Location::caller());
+        Exchange::begin(&self.target, &signature, caller)
     }
 
     /// Waits for all of the communicator's calls so far, and all else on this handle's stream.
