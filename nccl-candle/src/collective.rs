@@ -1,6 +1,7 @@
 //! NCCL's calls as candle's ops, with their gradients.
 
 use std::fmt::Display;
+use std::panic::Location;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Error, Layout, Result, Shape, Tensor, bail};
 use nccl::cudarc::driver::{CudaView, CudaViewMut};
@@ -8,6 +9,14 @@ use nccl::{Comm, ReduceOp};
 
 use crate::checkpoint::Shard;
 use crate::storage::{Lent, Number, Outcome, failed, handle, output, with_number};
+
+/// A handle with `label` behind the one that the program gave `comm`.
+pub(crate) fn labelled(comm: &Comm, label: impl Display) -> Comm {
+    match comm.label() {
+        Some(own) => comm.labelled(format_args!("{own}, {label}")),
+        None => comm.labelled(label),
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Call {
@@ -73,14 +82,13 @@ impl Call {
             let lent = Lent::<T>::new(&x, &own)?;
             let src = lent.view()?;
             let mut dst = output(&own, shape.elem_count()).map_err(failed)?;
-            self.run(&own, &src, &mut dst.as_view_mut())?;
-            self.compare(label, &own, &src, &mut dst.as_view_mut())?;
+            self.run(&labelled(&own, label), &src, &mut dst.as_view_mut())?;
             Outcome::beside(&x, &own, dst, shape)?
         });
         x.apply_op1(Op {
             call: self,
             gradient,
-            comm: comm.clone(),
+            comm: comm.called_from(Location::caller()),
             outcome,
         })
     }
@@ -112,31 +120,12 @@ impl Call {
         }
         .map_err(failed)
     }
-
-    /// Repeats the call with `label` and no elements. On the call itself, `label` would replace the
-    /// one that the program gave `comm`.
-    #[track_caller]
-    pub(crate) fn compare<T: Number>(
-        self,
-        label: impl Display,
-        comm: &Comm,
-        src: &CudaView<'_, T>,
-        dst: &mut CudaViewMut<'_, T>,
-    ) -> Result<()> {
-        match self {
-            Self::Copy => Ok(()),
-            _ => self.run(
-                &comm.labelled(label),
-                &src.slice(..0),
-                &mut dst.slice_mut(..0),
-            ),
-        }
-    }
 }
 
 struct Op {
     call: Call,
     gradient: Gradient,
+    /// Its calls give the line of the forward call.
     comm: Comm,
     outcome: Outcome,
 }

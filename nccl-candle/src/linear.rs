@@ -2,6 +2,8 @@
 //!
 //! Their gradients are those of one loss that every rank computes alike.
 
+use std::panic::Location;
+
 use candle_core::{D, Module, Result, Shape, Tensor, bail};
 use nccl::{Comm, ReduceOp::Sum};
 
@@ -20,6 +22,17 @@ fn multiply(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
 
 fn add_bias(y: Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
+}
+
+/// A handle whose calls give a line of the program's: the caller's, or `made_at` if candle is the
+/// caller, as in `x.apply(&layer)`.
+#[track_caller]
+fn at_users_line(comm: &Comm, made_at: &'static Location<'static>) -> Comm {
+    let caller = Location::caller();
+    // A call through `dyn Module` gives the line where `forward` is defined.
+    let files = [file!(), "candle-core", "candle-nn", "candle-transformers"];
+    let is_library = files.iter().any(|file| caller.file().contains(file));
+    comm.called_from(if is_library { made_at } else { caller })
 }
 
 /// The names of a layer's weight, and of its bias if it has one.
@@ -52,6 +65,7 @@ pub struct ColumnParallelLinear {
     weight: Tensor,
     bias: Option<Tensor>,
     comm: Comm,
+    made_at: &'static Location<'static>,
     rows: Rows,
 }
 
@@ -69,11 +83,13 @@ impl ColumnParallelLinear {
     /// From this rank's rows of a `[outputs, inputs]` weight, and its part of the bias.
     ///
     /// If another rank has the same rows, use [`from_shard`](Self::from_shard).
+    #[track_caller]
     pub fn new(comm: &Comm, weight: Tensor, bias: Option<Tensor>) -> Self {
         Self {
             weight,
             bias,
             comm: comm.clone(),
+            made_at: Location::caller(),
             rows: Rows::Own,
         }
     }
@@ -83,6 +99,7 @@ impl ColumnParallelLinear {
     ///
     /// # Errors
     /// Unless the shard's `index` is below its `count`.
+    #[track_caller]
     pub fn from_shard(
         comm: &Comm,
         weight: Tensor,
@@ -102,6 +119,7 @@ impl ColumnParallelLinear {
     ///
     /// # Errors
     /// As [`Checkpoint::shard`], or if the layer is quantized.
+    #[track_caller]
     pub fn load(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         Self::load_shard(comm, checkpoint, name, Shard::of(comm, 0))
     }
@@ -111,6 +129,7 @@ impl ColumnParallelLinear {
     ///
     /// # Errors
     /// As [`load`](Self::load).
+    #[track_caller]
     pub fn load_shard(
         comm: &Comm,
         checkpoint: &Checkpoint,
@@ -128,6 +147,7 @@ impl ColumnParallelLinear {
     ///
     /// # Errors
     /// As [`Checkpoint::get`], or if the layer is quantized.
+    #[track_caller]
     pub fn load_padded(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         let (weight, bias) = parameters(checkpoint, name)?;
         let (outputs, _) = Shape::from_dims(&checkpoint.info(&weight)?.shape).dims2()?;
@@ -172,20 +192,19 @@ impl ColumnParallelLinear {
             _ => Ok(all),
         }
     }
-
-    fn with_gradient(&self, x: &Tensor, gradient: Gradient) -> Result<Tensor> {
-        match x.track_op() {
-            true => Call::Copy.apply_with(gradient, &self.comm, x),
-            false => Ok(x.clone()),
-        }
-    }
 }
 
 impl Module for ColumnParallelLinear {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let x = self.with_gradient(x, Gradient::Call(Call::AllReduce(Sum)))?;
+        let comm = at_users_line(&self.comm, self.made_at);
+        let with_gradient = |x: &Tensor, gradient| match x.track_op() {
+            true => Call::Copy.apply_with(gradient, &comm, x),
+            false => Ok(x.clone()),
+        };
+        let x = with_gradient(x, Gradient::Call(Call::AllReduce(Sum)))?;
         let parameter = |own: &Tensor| match self.rows {
-            Rows::Shared(shard) => self.with_gradient(own, Gradient::Shared(shard)),
+            Rows::Shared(shard) => with_gradient(own, Gradient::Shared(shard)),
             _ => Ok(own.clone()),
         };
         let bias = self.bias.as_ref().map(parameter).transpose()?;
@@ -200,15 +219,18 @@ pub struct RowParallelLinear {
     weight: Tensor,
     bias: Option<Tensor>,
     comm: Comm,
+    made_at: &'static Location<'static>,
 }
 
 impl RowParallelLinear {
     /// From this rank's columns of a `[outputs, inputs]` weight, and the whole bias.
+    #[track_caller]
     pub fn new(comm: &Comm, weight: Tensor, bias: Option<Tensor>) -> Self {
         Self {
             weight,
             bias,
             comm: comm.clone(),
+            made_at: Location::caller(),
         }
     }
 
@@ -216,6 +238,7 @@ impl RowParallelLinear {
     ///
     /// # Errors
     /// As [`Checkpoint::shard`], or if the layer is quantized.
+    #[track_caller]
     pub fn load(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         let (weight, bias) = parameters(checkpoint, name)?;
         let bias = bias.map(|bias| checkpoint.get(&bias)).transpose()?;
@@ -249,7 +272,8 @@ impl Module for RowParallelLinear {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let part = multiply(x, &self.weight)?;
-        let sum = Call::AllReduce(Sum).apply_with(Gradient::Same, &self.comm, &part)?;
+        let comm = at_users_line(&self.comm, self.made_at);
+        let sum = Call::AllReduce(Sum).apply_with(Gradient::Same, &comm, &part)?;
         add_bias(sum, self.bias.as_ref())
     }
 }

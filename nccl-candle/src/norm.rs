@@ -1,9 +1,9 @@
 //! The fused all-reduce, residual and norm, as an op of candle's.
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp3, Layout, Result, Shape, Tensor};
-use nccl::{Comm, ReduceOp};
+use nccl::Comm;
 
-use crate::collective::Call;
+use crate::collective::labelled;
 use crate::storage::{Lent, Outcome, failed, handle, output, with_number};
 
 /// An op has one result, so this stacks the norm and the new residual along a first dimension.
@@ -24,9 +24,9 @@ pub(crate) fn all_reduce_add_rms_norm(
         }
         let lent = Lent::<T>::new(&weight, &comm)?;
         let weight = lent.view()?;
-        comm.all_reduce_add_rms_norm(&mut first, &mut second, &weight, eps).map_err(failed)?;
-        let label = format_args!("shape {:?}", x.dims());
-        Call::AllReduce(ReduceOp::Sum).compare(label, &comm, &weight, &mut first)?;
+        labelled(&comm, format_args!("shape {:?}", x.dims()))
+            .all_reduce_add_rms_norm(&mut first, &mut second, &weight, eps)
+            .map_err(failed)?;
         Outcome::beside(&x, &comm, both, [&[2], x.dims()].concat().into())?
     });
     x.apply_op3(&residual, &weight, Op(outcome))

@@ -27,6 +27,8 @@ const TESTS: &[fn(&Rank) -> Result] = &[
     layers::shared_head,
     training::variables,
     mismatches::shapes,
+    mismatches::calls_by_candle,
+    mismatches::one_call_carries_label_and_shape,
 ];
 
 fn main() -> Result {

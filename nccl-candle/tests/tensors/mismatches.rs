@@ -1,6 +1,6 @@
 //! Ranks whose calls differ.
 
-use candle_core::{DType, Module};
+use candle_core::{DType, Module, Var};
 use candle_nn::{Init, VarMap};
 use nccl::Comm;
 use nccl::ReduceOp::Sum;
@@ -79,4 +79,50 @@ pub fn shapes(rank: &Rank) -> Result {
     assert_differs(rank, "left", |comm| {
         nccl_candle::average_gradients(comm, &map, &mut gradients)
     })
+}
+
+/// candle makes these calls, so the error gives the line of the forward call or of the layer.
+pub fn calls_by_candle(rank: &Rank) -> Result {
+    let is_odd = rank.comm.rank() == 0;
+    let x = Var::from_tensor(&rank.noise(0, if is_odd { &[2, 3, 3] } else { &[3, 2, 3] })?)?;
+    let (square, row) = (
+        rank.noise(0, &[3, 3])?,
+        Var::from_tensor(&rank.noise(0, &[3])?)?,
+    );
+    assert_differs(rank, "gradient of shape [2, 3, 3]", |comm| {
+        let y = ColumnParallelLinear::new(comm, square.clone(), None).forward(&x)?;
+        y.sum_all()?.backward().map(drop)
+    })?;
+    assert_differs(rank, "left, gradient of shape [3]", |comm| {
+        let left = row.all_reduce(&comm.labelled("left"), Sum)?;
+        let right = row.all_reduce(&comm.labelled("right"), Sum)?;
+        let loss = if is_odd { left } else { right };
+        loss.sum_all()?.backward().map(drop)
+    })?;
+    assert_differs(rank, "[2, 3, 3]", |comm| {
+        x.apply(&RowParallelLinear::new(comm, square.clone(), None))
+            .map(drop)
+    })?;
+    assert_differs(rank, "[2, 3, 3]", |comm| {
+        let layer = RowParallelLinear::new(comm, square.clone(), None);
+        candle_nn::seq().add(layer).forward(&x).map(drop)
+    })
+}
+
+pub fn one_call_carries_label_and_shape(rank: &Rank) -> Result {
+    let comm = &rank.comm;
+    let x = rank.noise(0, &[2, 3])?;
+    // Ranks that bypass this crate can match it only if it makes one call.
+    if comm.rank() == 0 {
+        x.all_reduce(&comm.labelled("mlp"), Sum)?;
+    } else {
+        let mut zeros = comm.stream().alloc_zeros::<f32>(6)?;
+        (comm.labelled("mlp, shape [2, 3]")).all_reduce_in_place(&mut zeros, Sum)?;
+        comm.synchronize()?;
+        assert_eq!(
+            comm.stream().clone_dtoh(&zeros)?,
+            x.flatten_all()?.to_vec1::<f32>()?
+        );
+    }
+    Ok(comm.barrier()?)
 }
