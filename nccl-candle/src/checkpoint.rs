@@ -1,6 +1,6 @@
 //! Reading tensors, or one rank's shard of them, from safetensors files.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -42,8 +42,8 @@ impl Shard {
 /// because they may be packed or need a scale.
 #[derive(Debug)]
 pub struct Checkpoint {
-    tensors: Arc<HashMap<String, Stored>>,
-    index: Arc<HashMap<String, PathBuf>>,
+    tensors: Arc<BTreeMap<String, Stored>>,
+    index: Arc<BTreeMap<String, PathBuf>>,
     /// What plain floats are converted to.
     dtype: Option<DType>,
     device: Device,
@@ -67,7 +67,7 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>, dtype: DType, device: &Device) -> Result<Self> {
         let path = path.as_ref();
         let Files { paths, index } = Files::of(path)?;
-        let mut tensors = HashMap::new();
+        let mut tensors = BTreeMap::new();
         for file in &paths {
             for (name, stored) in list(file).map_err(|error| error.with_path(file))? {
                 if index.get(&name).is_some_and(|listed| listed != file) {
@@ -111,6 +111,18 @@ impl Checkpoint {
     /// The tensors' names, sorted.
     pub fn names(&self) -> BTreeSet<&str> {
         let names = self.tensors.keys().chain(self.index.keys());
+        names.map(String::as_str).collect()
+    }
+
+    /// The names that start with `prefix`.
+    pub(crate) fn names_under(&self, prefix: &str) -> BTreeSet<&str> {
+        let from = || prefix.to_owned()..;
+        let is_under = |name: &&String| name.starts_with(prefix);
+        let stored = self.tensors.range(from()).map(|(name, _)| name);
+        let listed = self.index.range(from()).map(|(name, _)| name);
+        let names = stored
+            .take_while(is_under)
+            .chain(listed.take_while(is_under));
         names.map(String::as_str).collect()
     }
 

@@ -1,6 +1,6 @@
 //! Which files of a folder hold its model.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use candle_core::{Error, Result, bail};
@@ -11,7 +11,7 @@ const INDEX: &str = "model.safetensors.index.json";
 pub(crate) struct Files {
     pub paths: Vec<PathBuf>,
     /// The file of each tensor, if the folder says so. It may be missing.
-    pub index: HashMap<String, PathBuf>,
+    pub index: BTreeMap<String, PathBuf>,
 }
 
 impl Files {
@@ -51,12 +51,12 @@ impl Files {
     }
 }
 
-fn read_index(folder: &Path) -> Result<HashMap<String, PathBuf>> {
+fn read_index(folder: &Path) -> Result<BTreeMap<String, PathBuf>> {
     let path = folder.join(INDEX);
     if !path.exists() {
-        return Ok(HashMap::new());
+        return Ok(BTreeMap::new());
     }
-    let index: HashMap<String, PathBuf> = serde_json::from_slice(&std::fs::read(path)?)
+    let index: BTreeMap<String, PathBuf> = serde_json::from_slice(&std::fs::read(path)?)
         .and_then(|mut all: serde_json::Map<_, _>| {
             serde_json::from_value(all.remove("weight_map").unwrap_or_default())
         })

@@ -40,12 +40,10 @@ fn parameters(checkpoint: &Checkpoint, layer: &str) -> Result<(String, Option<St
     const FIX: &str =
         "Use a checkpoint that is not quantized, or decode the weight and pass it to `new`";
     let (weight, bias) = (format!("{layer}.weight"), format!("{layer}.bias"));
-    if !checkpoint.contains(&weight) {
-        let (mut others, prefix) = (checkpoint.names(), format!("{layer}."));
-        others.retain(|&name| name.starts_with(&prefix) && name != bias);
-        if !others.is_empty() {
-            bail!("there is no {weight}, only {others:?}. {FIX}")
-        }
+    let mut others = checkpoint.names_under(&format!("{layer}."));
+    others.retain(|&name| name != weight && name != bias);
+    if !checkpoint.contains(&weight) && !others.is_empty() {
+        bail!("there is no {weight}, only {others:?}. {FIX}")
     }
     let bias = checkpoint.contains(&bias).then_some(bias);
     for name in std::iter::once(&weight).chain(&bias) {
@@ -53,6 +51,12 @@ fn parameters(checkpoint: &Checkpoint, layer: &str) -> Result<(String, Option<St
         if !is_plain_float(dtype) {
             bail!("{name} is {dtype}, and this layer neither unpacks nor scales. {FIX}")
         }
+    }
+    if !others.is_empty() {
+        bail!(
+            "{others:?} may change what {layer} computes, and this layer reads only a weight and a \
+             bias. Apply them to the weight, and pass that to `new`"
+        )
     }
     Ok((weight, bias))
 }
@@ -118,7 +122,7 @@ impl ColumnParallelLinear {
     /// Reads this rank's shard of `NAME.weight`, and of `NAME.bias` if there is one.
     ///
     /// # Errors
-    /// As [`Checkpoint::shard`], or if the layer is quantized.
+    /// As [`Checkpoint::shard`], or if the layer is quantized or has other tensors, such as a scale.
     #[track_caller]
     pub fn load(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         Self::load_shard(comm, checkpoint, name, Shard::of(comm, 0))
@@ -146,7 +150,7 @@ impl ColumnParallelLinear {
     /// [`forward_gathered`](Self::forward_gathered) drops those.
     ///
     /// # Errors
-    /// As [`Checkpoint::get`], or if the layer is quantized.
+    /// As [`Checkpoint::get`], or if the layer is quantized or has other tensors, such as a scale.
     #[track_caller]
     pub fn load_padded(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         let (weight, bias) = parameters(checkpoint, name)?;
@@ -237,7 +241,7 @@ impl RowParallelLinear {
     /// Reads this rank's shard of `NAME.weight`, and `NAME.bias` if there is one.
     ///
     /// # Errors
-    /// As [`Checkpoint::shard`], or if the layer is quantized.
+    /// As [`Checkpoint::shard`], or if the layer is quantized or has other tensors, such as a scale.
     #[track_caller]
     pub fn load(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         let (weight, bias) = parameters(checkpoint, name)?;

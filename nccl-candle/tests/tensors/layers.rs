@@ -63,13 +63,23 @@ pub fn quantized_layers(rank: &Rank) -> Result {
     let tensors = [
         ("fp8.weight", DType::F8E4M3),
         ("fp8.weight_scale", DType::F32),
+        ("scaled.weight", DType::BF16),
+        ("scaled.weight_scale", DType::F32),
+        ("adapted.weight", DType::F32),
+        ("adapted.lora_A.weight", DType::F32),
+        ("scale.weight", DType::F32),
         ("packed.qweight", DType::I32),
     ];
     let tensors =
         tensors.map(|(name, dtype)| Ok((name, Tensor::zeros((3, 3), dtype, &Device::Cpu)?)));
     candle_core::safetensors::save(&tensors.into_iter().collect::<Result<_>>()?, &file)?;
     let checkpoint = Checkpoint::open(&file, DType::F32, &rank.device)?;
-    for (name, cause) in [("fp8", "is F8_E4M3"), ("packed", "packed.qweight")] {
+    for (name, cause) in [
+        ("fp8", "is F8_E4M3"),
+        ("packed", "packed.qweight"),
+        ("scaled", "scaled.weight_scale"),
+        ("adapted", "adapted.lora_A.weight"),
+    ] {
         assert_fails(ColumnParallelLinear::load(comm, &checkpoint, name), cause);
         assert_fails(
             ColumnParallelLinear::load_padded(comm, &checkpoint, name),
@@ -77,6 +87,9 @@ pub fn quantized_layers(rank: &Rank) -> Result {
         );
         assert_fails(RowParallelLinear::load(comm, &checkpoint, name), cause);
     }
+    // Another layer's name may start with this one's.
+    let plain = ColumnParallelLinear::load(comm, &checkpoint, "scale")?;
+    assert_eq!(plain.forward(&rank.noise(0, &[2, 3])?)?.dims(), [2, 1]);
     Ok(())
 }
 
