@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 use std::panic::Location;
+use std::sync::Arc;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Error, Layout, Result, Shape, Tensor, bail};
 use nccl::cudarc::driver::{CudaView, CudaViewMut};
 use nccl::{Comm, ReduceOp};
 
 use crate::checkpoint::Shard;
+use crate::shared_rows::SharedRowsCheck;
 use crate::storage::{Lent, Number, Outcome, failed, handle, output, with_number};
 
 /// A handle with `label` behind the one that the program gave `comm`.
@@ -34,7 +36,6 @@ pub(crate) enum Call {
 }
 
 /// What the backward pass does with the result's gradient.
-#[derive(Clone, Copy)]
 pub(crate) enum Gradient {
     Call(Call),
     /// Passes it on.
@@ -43,6 +44,8 @@ pub(crate) enum Gradient {
     OwnPart,
     /// Sums it over the ranks that have the same shard.
     Shared(Shard),
+    /// Passes it on, if no two ranks have the same weight.
+    Unshared(Arc<SharedRowsCheck>),
     None,
 }
 
@@ -159,6 +162,10 @@ impl CustomOp1 for Op {
             Gradient::Shared(Shard { index, count, .. }) => {
                 let all = (gradient.unsqueeze(0)?).pad_with_zeros(0, index, count - 1 - index)?;
                 (self.call_back(Call::AllReduce(ReduceOp::Sum), &all)?).get(index)?
+            }
+            Gradient::Unshared(ref check) => {
+                check.run(&labelled(&self.comm, "comparing weights"))?;
+                gradient.clone()
             }
             Gradient::None => bail!(
                 "only an all-gather, and an all-reduce or reduce-scatter with `Sum` or `Avg`, have a \

@@ -6,6 +6,7 @@ mod collective;
 mod folder;
 mod linear;
 mod norm;
+mod shared_rows;
 mod storage;
 mod tensor;
 mod variables;

@@ -3,12 +3,14 @@
 //! Their gradients are those of one loss that every rank computes alike.
 
 use std::panic::Location;
+use std::sync::Arc;
 
 use candle_core::{D, Module, Result, Shape, Tensor, bail};
 use nccl::{Comm, ReduceOp::Sum};
 
 use crate::checkpoint::{Checkpoint, Shard, is_plain_float};
 use crate::collective::{Call, Gradient};
+use crate::shared_rows::SharedRowsCheck;
 use crate::tensor::{TensorExt, all_gather};
 
 /// `x` times the transpose of `weight`, along `x`'s last dimension.
@@ -74,9 +76,11 @@ pub struct ColumnParallelLinear {
 }
 
 /// Which of the whole weight's rows a rank has.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 enum Rows {
     Own,
+    /// The program has not said.
+    Unknown(Arc<SharedRowsCheck>),
     /// Other ranks may have them too.
     Shared(Shard),
     /// The whole weight has so many, and zeros follow.
@@ -86,20 +90,23 @@ enum Rows {
 impl ColumnParallelLinear {
     /// From this rank's rows of a `[outputs, inputs]` weight, and its part of the bias.
     ///
-    /// If another rank has the same rows, use [`from_shard`](Self::from_shard).
+    /// If another rank has the same rows, use [`from_shard`](Self::from_shard). When the layer is
+    /// trained, its first backward pass waits for the ranks, and fails if two of them have the same
+    /// weight. It cannot tell for a weight that is all zeros.
     #[track_caller]
     pub fn new(comm: &Comm, weight: Tensor, bias: Option<Tensor>) -> Self {
         Self {
+            rows: Rows::Unknown(Arc::new(SharedRowsCheck::new(&weight))),
             weight,
             bias,
             comm: comm.clone(),
             made_at: Location::caller(),
-            rows: Rows::Own,
         }
     }
 
     /// As [`new`](Self::new), for a shard that several ranks may have, such as a key head. The
-    /// backward pass sums the weight's and the bias's gradients over those ranks.
+    /// backward pass sums the weight's and the bias's gradients over those ranks. With as many
+    /// shards as ranks, each rank must have a different one, and nothing is summed.
     ///
     /// # Errors
     /// Unless the shard's `index` is below its `count`.
@@ -113,8 +120,12 @@ impl ColumnParallelLinear {
         if shard.index >= shard.count {
             bail!("{shard:?} is no part of a weight. Its index must be below its count")
         }
+        let rows = match shard.count == comm.size() {
+            true => Rows::Own,
+            false => Rows::Shared(shard),
+        };
         Ok(Self {
-            rows: Rows::Shared(shard),
+            rows,
             ..Self::new(comm, weight, bias)
         })
     }
@@ -209,6 +220,9 @@ impl Module for ColumnParallelLinear {
         let x = with_gradient(x, Gradient::Call(Call::AllReduce(Sum)))?;
         let parameter = |own: &Tensor| match self.rows {
             Rows::Shared(shard) => with_gradient(own, Gradient::Shared(shard)),
+            Rows::Unknown(ref check) if !check.has_passed() => {
+                with_gradient(own, Gradient::Unshared(check.clone()))
+            }
             _ => Ok(own.clone()),
         };
         let bias = self.bias.as_ref().map(parameter).transpose()?;

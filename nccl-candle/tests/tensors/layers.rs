@@ -139,3 +139,31 @@ pub fn shared_head(rank: &Rank) -> Result {
     assert_fails(layer(2), "below its count");
     Ok(())
 }
+
+pub fn shared_head_made_with_new(rank: &Rank) -> Result {
+    let (comm, own) = (&rank.comm, rank.comm.rank());
+    let x = rank.noise(0, &[1, 2])?;
+    let train = |layer: &ColumnParallelLinear, variable: &Var| {
+        gradient(&layer.forward(&x)?.sum_all()?, variable)
+    };
+    let new = |weight: &Var| ColumnParallelLinear::new(comm, weight.as_tensor().clone(), None);
+    let weight = Var::from_tensor(&rank.noise(own % 2, &[1, 2])?)?;
+    let layer = new(&weight);
+    for _ in 0..2 {
+        assert_fails(train(&layer, &weight), "ranks 0 and 2 have the same weight");
+    }
+    let bias = Var::zeros(1, DType::F32, &rank.device)?;
+    let frozen = ColumnParallelLinear::new(comm, weight.detach(), Some(bias.as_tensor().clone()));
+    assert_fails(train(&frozen, &bias), "from_shard");
+
+    // Equal values in different rows are fine if the program says so, or if they are zeros.
+    let (values, shard) = (weight.as_tensor().clone(), Shard::of(comm, 0));
+    let layer = ColumnParallelLinear::from_shard(comm, values, None, shard)?;
+    rank.assert_close(&train(&layer, &weight)?, &x)?;
+    let zeros = Var::zeros((1, 2), DType::F32, &rank.device)?;
+    let layer = new(&zeros);
+    rank.assert_close(&train(&layer, &zeros)?, &x)?;
+    // Only the first backward pass compares.
+    zeros.set(&x)?;
+    rank.assert_close(&train(&layer, &zeros)?, &x)
+}

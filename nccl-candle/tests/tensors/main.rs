@@ -25,6 +25,7 @@ const TESTS: &[fn(&Rank) -> Result] = &[
     layers::quantized_layers,
     layers::padded_layers,
     layers::shared_head,
+    layers::shared_head_made_with_new,
     training::variables,
     mismatches::shapes,
     mismatches::calls_by_candle,
