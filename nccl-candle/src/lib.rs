@@ -3,13 +3,13 @@
 
 mod checkpoint;
 mod collective;
+mod data_parallel;
 mod folder;
 mod linear;
 mod norm;
 mod shared_rows;
 mod storage;
 mod tensor;
-mod variables;
 
 pub use candle_core;
 pub use candle_nn;
@@ -17,7 +17,7 @@ pub use nccl;
 pub use safetensors;
 
 pub use checkpoint::{Checkpoint, Shard};
+pub use data_parallel::DataParallel;
 pub use linear::{ColumnParallelLinear, RowParallelLinear};
 pub use storage::device;
 pub use tensor::{TensorExt, recv};
-pub use variables::{average_gradients, broadcast_variables};

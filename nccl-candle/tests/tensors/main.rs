@@ -26,8 +26,11 @@ const TESTS: &[fn(&Rank) -> Result] = &[
     layers::padded_layers,
     layers::shared_head,
     layers::shared_head_made_with_new,
-    training::variables,
+    training::matches_one_rank,
+    training::averages_mixed_types,
+    training::refusals,
     mismatches::shapes,
+    mismatches::bucket_sizes,
     mismatches::calls_by_candle,
     mismatches::one_call_carries_label_and_shape,
 ];

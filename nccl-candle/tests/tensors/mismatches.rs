@@ -4,7 +4,7 @@ use candle_core::{DType, Module, Var};
 use candle_nn::{Init, VarMap};
 use nccl::Comm;
 use nccl::ReduceOp::Sum;
-use nccl_candle::{ColumnParallelLinear, RowParallelLinear, TensorExt};
+use nccl_candle::{ColumnParallelLinear, DataParallel, RowParallelLinear, TensorExt};
 
 use crate::Rank;
 use crate::common::{Result, assert_fails};
@@ -38,9 +38,6 @@ pub fn shapes(rank: &Rank) -> Result {
     };
     let (square, row) = (rank.noise(0, &[3, 3])?, rank.noise(0, &[3])?);
     let batch = x.reshape(if is_odd { (2, 3, 3) } else { (3, 2, 3) })?;
-    let map = VarMap::new();
-    map.get(2, name, Init::Const(0.0), DType::F32, &rank.device)?;
-    let mut gradients = map.all_vars()[0].sum_all()?.backward()?;
 
     assert_differs(rank, "[3, 6]", |comm| x.all_reduce(comm, Sum).map(drop))?;
     assert_differs(rank, "[3, 6]", |comm| x.all_gather(comm, 0).map(drop))?;
@@ -72,12 +69,16 @@ pub fn shapes(rank: &Rank) -> Result {
     })?;
     assert_differs(rank, "left", |comm| {
         row.all_reduce(&comm.labelled(name), Sum).map(drop)
-    })?;
-    assert_differs(rank, "left", |comm| {
-        nccl_candle::broadcast_variables(comm, &map, 0)
-    })?;
-    assert_differs(rank, "left", |comm| {
-        nccl_candle::average_gradients(comm, &map, &mut gradients)
+    })
+}
+
+pub fn bucket_sizes(rank: &Rank) -> Result {
+    let map = VarMap::new();
+    let variable = |name| map.get(2, name, Init::Const(0.0), DType::F32, &rank.device);
+    let loss = (variable("a")? + variable("b")?)?.sum_all()?;
+    assert_differs(rank, "gradients from a on", |comm| {
+        let parallel = DataParallel::new(comm, &map)?.bucket_bytes(100 * comm.rank());
+        parallel.backward(&loss).map(drop)
     })
 }
 
