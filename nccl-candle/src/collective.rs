@@ -27,6 +27,8 @@ pub(crate) enum Call {
     AllGather,
     /// Removes that dimension.
     ReduceScatter(ReduceOp),
+    /// Sends entry `r` of the first dimension to rank `r`, and puts what that rank sent in its place.
+    AllToAll,
     Broadcast(usize),
     /// Gives an empty tensor.
     Send(usize),
@@ -53,7 +55,7 @@ impl Call {
     /// The gradient for the sum of all ranks' losses.
     pub(crate) fn gradient(self) -> Gradient {
         match self {
-            Self::AllReduce(ReduceOp::Sum | ReduceOp::Avg) => Gradient::Call(self),
+            Self::AllReduce(ReduceOp::Sum | ReduceOp::Avg) | Self::AllToAll => Gradient::Call(self),
             Self::AllGather => Gradient::Call(Self::ReduceScatter(ReduceOp::Sum)),
             Self::ReduceScatter(ReduceOp::Sum | ReduceOp::Avg) => Gradient::Call(Self::AllGather),
             _ => Gradient::None,
@@ -116,6 +118,7 @@ impl Call {
             Self::AllReduce(op) => comm.all_reduce(src, dst, op),
             Self::AllGather => comm.all_gather(src, dst),
             Self::ReduceScatter(op) => comm.reduce_scatter(src, dst, op),
+            Self::AllToAll => comm.all_to_all(src, dst),
             Self::Broadcast(root) => comm.broadcast_into(Some(src), dst, root),
             Self::Send(peer) => comm.send(src, peer),
             Self::Recv(peer) => comm.recv(dst, peer),
@@ -168,8 +171,8 @@ impl CustomOp1 for Op {
                 gradient.clone()
             }
             Gradient::None => bail!(
-                "only an all-gather, and an all-reduce or reduce-scatter with `Sum` or `Avg`, have a \
-                 gradient. `detach` the input of other calls"
+                "only an all-gather, an all-to-all, and an all-reduce or reduce-scatter with `Sum` \
+                 or `Avg`, have a gradient. `detach` the input of other calls"
             ),
         };
         match self.call {

@@ -32,6 +32,14 @@ pub trait TensorExt {
     #[track_caller]
     fn reduce_scatter(&self, comm: &Comm, dim: impl Dim, op: ReduceOp) -> Result<Tensor>;
 
+    /// Cuts the tensor into equal parts along `split`, sends part `r` to rank `r`, and concatenates
+    /// the parts that arrive along `concat`, in rank order. It has a gradient.
+    ///
+    /// The two dimensions may be the same. If they differ, a tensor that the ranks divided along
+    /// `concat`, such as the tokens, becomes divided along `split`, such as the heads.
+    #[track_caller]
+    fn all_to_all(&self, comm: &Comm, split: impl Dim, concat: impl Dim) -> Result<Tensor>;
+
     /// Returns `root`'s tensor. The others give only their shape and type.
     #[track_caller]
     fn broadcast_from(&self, comm: &Comm, root: usize) -> Result<Tensor>;
@@ -75,10 +83,29 @@ pub(crate) fn all_gather(
     gradient: Gradient,
 ) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "all_gather")?;
-    let mut order = Vec::from_iter(0..=x.rank());
+    concatenate(&Call::AllGather.apply_with(gradient, comm, x)?, dim)
+}
+
+/// Cuts `x` along `dim` into a part for each rank, and stacks those along a new first dimension.
+fn stack_parts(operation: &str, x: &Tensor, dim: usize, ranks: usize) -> Result<Tensor> {
+    let mut dims = x.dims().to_vec();
+    if !dims[dim].is_multiple_of(ranks) {
+        bail!(
+            "{operation}: dimension {dim} of {dims:?} has no equal part for each of {ranks} ranks. Pad it"
+        )
+    }
+    dims[dim] /= ranks;
+    dims.insert(dim, ranks);
+    let mut order = Vec::from_iter(0..dims.len());
+    order[..=dim].rotate_right(1);
+    x.reshape(dims)?.permute(order)
+}
+
+/// Undoes [`stack_parts`].
+fn concatenate(parts: &Tensor, dim: usize) -> Result<Tensor> {
+    let mut order = Vec::from_iter(0..parts.rank());
     order[..=dim].rotate_left(1);
-    let stacked = Call::AllGather.apply_with(gradient, comm, x)?;
-    stacked.permute(order)?.flatten(dim, dim + 1)
+    parts.permute(order)?.flatten(dim, dim + 1)
 }
 
 impl TensorExt for Tensor {
@@ -91,20 +118,23 @@ impl TensorExt for Tensor {
     }
 
     fn reduce_scatter(&self, comm: &Comm, dim: impl Dim, op: ReduceOp) -> Result<Tensor> {
-        let (dim, ranks) = (dim.to_index(self.shape(), "reduce_scatter")?, comm.size());
-        let mut dims = self.dims().to_vec();
-        if !dims[dim].is_multiple_of(ranks) {
-            bail!(
-                "reduce_scatter: dimension {dim} of {dims:?} has no equal part for each of {ranks} ranks. Pad it"
-            )
-        }
-        dims[dim] /= ranks;
-        dims.insert(dim, ranks);
-        let mut order = Vec::from_iter(0..dims.len());
-        order[..=dim].rotate_right(1);
-        let (call, parts) = (Call::ReduceScatter(op), self.reshape(dims)?.permute(order)?);
+        let dim = dim.to_index(self.shape(), "reduce_scatter")?;
+        let parts = stack_parts("reduce_scatter", self, dim, comm.size())?;
+        let call = Call::ReduceScatter(op);
         let label = format_args!("shape {:?} along {dim}", self.dims());
         call.apply_as(label, call.gradient(), comm, &parts)
+    }
+
+    fn all_to_all(&self, comm: &Comm, split: impl Dim, concat: impl Dim) -> Result<Tensor> {
+        let split = split.to_index(self.shape(), "all_to_all")?;
+        let concat = concat.to_index(self.shape(), "all_to_all")?;
+        let parts = stack_parts("all_to_all", self, split, comm.size())?;
+        let label = format_args!("shape {:?} from {split} to {concat}", self.dims());
+        let call = Call::AllToAll;
+        concatenate(
+            &call.apply_as(label, call.gradient(), comm, &parts)?,
+            concat,
+        )
     }
 
     fn broadcast_from(&self, comm: &Comm, root: usize) -> Result<Tensor> {

@@ -20,6 +20,13 @@ pub fn collectives(rank: &Rank) -> Result {
     for dim in 0..3 {
         rank.assert_matches(|x| x.all_gather(comm, dim), |all, _| Tensor::cat(all, dim))?;
     }
+    for (split, concat) in (0..9).map(|pair| (pair / 3, pair % 3)) {
+        let arrived = |all: &[Tensor], at: usize| {
+            let parts = all.iter().map(|x| Ok(x.chunk(RANKS, split)?[at].clone()));
+            Tensor::cat(&parts.collect::<candle_core::Result<Vec<_>>>()?, concat)
+        };
+        rank.assert_matches(|x| x.all_to_all(comm, split, concat), arrived)?;
+    }
     let scalar = |value: usize| Tensor::new(value as f32, &rank.device);
     rank.assert_close(
         &scalar(comm.rank())?.all_reduce(comm, Max)?,
@@ -75,6 +82,8 @@ pub fn refusals(rank: &Rank) -> Result {
         x.reduce_scatter(comm, 0, Sum),
         "no equal part for each of 3",
     );
+    assert_fails(x.all_to_all(comm, 0, 1), "all_to_all: dimension 0");
+    assert_fails(x.all_to_all(comm, 1, 2), "out of range");
     assert_fails(x.all_gather(comm, 2), "out of range");
     let Err(candle_core::Error::Cuda(error)) = x.broadcast_from(comm, 3) else {
         return Err("a bad root was not refused".into());

@@ -47,6 +47,9 @@ pub fn shapes(rank: &Rank) -> Result {
         1 => nccl_candle::recv(comm, 0, (6, 3), DType::F32, &rank.device).map(drop),
         _ => Ok(()),
     })?;
+    assert_differs(rank, "from 0 to 1", |comm| {
+        square.all_to_all(comm, 0, usize::from(is_odd)).map(drop)
+    })?;
     assert_differs(rank, "along 1", |comm| {
         square
             .reduce_scatter(comm, usize::from(is_odd), Sum)
