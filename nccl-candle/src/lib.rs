@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![deny(unsafe_code)]
 
+mod broadcast;
 mod checkpoint;
 mod collective;
 mod data_parallel;
@@ -16,6 +17,7 @@ pub use candle_nn;
 pub use nccl;
 pub use safetensors;
 
+pub use broadcast::broadcast_tensors;
 pub use checkpoint::{Checkpoint, Shard};
 pub use data_parallel::DataParallel;
 pub use linear::{ColumnParallelLinear, RowParallelLinear};

@@ -1,8 +1,10 @@
 //! The collectives and messages.
 
+use std::collections::HashMap;
+
 use candle_core::{DType, Device, Tensor, Var};
 use nccl::ReduceOp::{Avg, Max, Sum};
-use nccl_candle::TensorExt;
+use nccl_candle::{TensorExt, broadcast_tensors};
 
 use crate::common::{Result, assert_fails};
 use crate::{RANKS, Rank};
@@ -116,4 +118,41 @@ pub fn fp8_moves(rank: &Rank) -> Result {
     comm.synchronize()?;
     rank.assert_close(&wide(first)?, &all[0])?;
     rank.assert_close(&wide(gathered)?, &Tensor::cat(&all, 0)?)
+}
+
+pub fn named_tensors(rank: &Rank) -> Result {
+    let (comm, device) = (&rank.comm, &rank.device);
+    let fp8 = Tensor::from_raw_buffer(&[1, 0x38, 0xc0, 0x7f], DType::F8E4M3, &[2, 2], device)?;
+    let variable = Var::from_tensor(&rank.noise(1, &[5])?)?;
+    let sent = [
+        ("fp8", fp8),
+        ("packed", Tensor::new(&[305_419_896_i32, -1], device)?),
+        (
+            "transposed",
+            rank.noise(0, &[2, 3])?.to_dtype(DType::BF16)?.t()?,
+        ),
+        ("variable", variable.as_tensor().clone()),
+        ("scalar", Tensor::new(0.1_f64, device)?),
+        ("empty", Tensor::zeros((0, 4), DType::U8, device)?),
+    ];
+    let sent = HashMap::from(sent.map(|(name, tensor)| (name.to_owned(), tensor)));
+    let own = match comm.rank() {
+        0 => HashMap::new(),
+        1 => sent.clone(),
+        _ => HashMap::from([("ignored".into(), rank.noise(0, &[2])?)]),
+    };
+    let received = broadcast_tensors(&comm.without_deadline(), &own, 1, device)?;
+    let file = |tensors| nccl_candle::safetensors::serialize(tensors, None);
+    assert_eq!(file(&received)?, file(&sent)?);
+    assert!(received.values().all(|tensor| !tensor.track_op()));
+    assert!(broadcast_tensors(comm, &own, 0, device)?.is_empty());
+
+    let mut own = own;
+    if comm.rank() == 1 {
+        let scale = Tensor::from_raw_buffer(&[127], DType::F8E8M0, &[1], &Device::Cpu)?;
+        own.insert("scale".into(), scale);
+    }
+    assert_fails(broadcast_tensors(comm, &own, 1, device), "scale is f8e8m0");
+    assert_fails(broadcast_tensors(comm, &own, RANKS, device), "root");
+    Ok(comm.barrier()?)
 }

@@ -21,6 +21,7 @@ const TESTS: &[fn(&Rank) -> Result] = &[
     calls::norm,
     calls::refusals,
     calls::fp8_moves,
+    calls::named_tensors,
     layers::layers,
     layers::quantized_layers,
     layers::padded_layers,
