@@ -1,5 +1,6 @@
 //! [`Comm`]: a handle to one rank.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::fmt;
 use std::panic::Location;
@@ -60,6 +61,7 @@ pub(super) struct Owner {
     state: Option<Arc<CommState>>,
     builder: CommBuilder,
     counts: Mutex<HashMap<u128, usize>>,
+    attached: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Drop for Owner {
@@ -75,6 +77,7 @@ impl Drop for Owner {
                 state: self.state.take(),
                 builder: std::mem::take(&mut self.builder),
                 counts: Mutex::default(),
+                attached: Mutex::default(),
             };
             return scope.keep(&state, Box::new(owner));
         }
@@ -111,6 +114,7 @@ impl Comm {
                 state: Some(state),
                 builder,
                 counts: Mutex::default(),
+                attached: Mutex::default(),
             }),
             label: None,
             caller: None,
@@ -242,6 +246,19 @@ impl Comm {
             caller: self.caller.or(Some(caller)),
             ..self.clone()
         }
+    }
+
+    /// For `nccl-candle`, which remembers a communicator's recent tensors: the one `T` that all of
+    /// this rank's handles share. It must not hold a handle, or the communicator would never end.
+    #[doc(hidden)]
+    pub fn attached<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let mut attached = lock(&self.owner.attached);
+        let found = (attached.iter()).find_map(|value| Arc::clone(value).downcast().ok());
+        found.unwrap_or_else(|| {
+            let value = Arc::new(T::default());
+            attached.push(value.clone());
+            value
+        })
     }
 
     /// Whether this communicator's waits ask all of its ranks, so that `Ok` means right data whatever
