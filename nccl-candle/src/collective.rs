@@ -9,6 +9,7 @@ use nccl::cudarc::driver::{CudaView, CudaViewMut};
 use nccl::{Comm, ReduceOp};
 
 use crate::checkpoint::Shard;
+use crate::order::Age;
 use crate::shared_rows::SharedRowsCheck;
 use crate::storage::{Lent, Number, Outcome, failed, handle, output, with_number};
 
@@ -65,6 +66,12 @@ impl Call {
     #[track_caller]
     pub(crate) fn apply(self, comm: &Comm, x: &Tensor) -> Result<Tensor> {
         self.apply_with(self.gradient(), comm, x)
+    }
+
+    #[track_caller]
+    pub(crate) fn apply_aged(self, age: Age, comm: &Comm, x: &Tensor) -> Result<Tensor> {
+        let label = format_args!("shape {:?}{age}", x.dims());
+        self.apply_as(label, self.gradient(), comm, x)
     }
 
     #[track_caller]

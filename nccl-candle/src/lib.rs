@@ -8,6 +8,7 @@ mod data_parallel;
 mod folder;
 mod linear;
 mod norm;
+mod order;
 mod shared_rows;
 mod storage;
 mod tensor;

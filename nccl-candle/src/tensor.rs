@@ -6,14 +6,16 @@ use nccl::{Comm, ReduceOp};
 
 use crate::collective::{Call, Gradient};
 use crate::norm;
+use crate::order::Age;
 
 /// Collectives and messages on tensors of any layout. Each returns a new tensor.
 ///
 /// All ranks pass the same shape and type, or a wait gives [`nccl::Error::Mismatch`]. A gradient is
 /// that of the sum of all ranks' losses, so every rank must run the backward pass.
 ///
-/// A tensor has no name, so two of one shape look alike. If their order can differ between ranks,
-/// pass [`comm.labelled(name)`](Comm::labelled).
+/// A tensor has no name, so pass [`comm.labelled(name)`](Comm::labelled) to tell apart two of one
+/// shape. Without a label, the ranks must have made such tensors in the same order, or a wait gives a
+/// mismatch. That holds for any input of a reduction, and for a `Var` in a gather or broadcast.
 ///
 /// # Errors
 /// Each method returns those of the [`Comm`] method of its name, in `candle_core::Error::Cuda`, from
@@ -83,7 +85,9 @@ pub(crate) fn all_gather(
     gradient: Gradient,
 ) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "all_gather")?;
-    concatenate(&Call::AllGather.apply_with(gradient, comm, x)?, dim)
+    let age = Age::of_variable(comm, x);
+    let label = format_args!("shape {:?} along {dim}{age}", x.dims());
+    concatenate(&Call::AllGather.apply_as(label, gradient, comm, x)?, dim)
 }
 
 /// Cuts `x` along `dim` into a part for each rank, and stacks those along a new first dimension.
@@ -110,7 +114,7 @@ fn concatenate(parts: &Tensor, dim: usize) -> Result<Tensor> {
 
 impl TensorExt for Tensor {
     fn all_reduce(&self, comm: &Comm, op: ReduceOp) -> Result<Tensor> {
-        Call::AllReduce(op).apply(comm, self)
+        Call::AllReduce(op).apply_aged(Age::of(comm, self), comm, self)
     }
 
     fn all_gather(&self, comm: &Comm, dim: impl Dim) -> Result<Tensor> {
@@ -121,7 +125,8 @@ impl TensorExt for Tensor {
         let dim = dim.to_index(self.shape(), "reduce_scatter")?;
         let parts = stack_parts("reduce_scatter", self, dim, comm.size())?;
         let call = Call::ReduceScatter(op);
-        let label = format_args!("shape {:?} along {dim}", self.dims());
+        let age = Age::of(comm, self);
+        let label = format_args!("shape {:?} along {dim}{age}", self.dims());
         call.apply_as(label, call.gradient(), comm, &parts)
     }
 
@@ -138,7 +143,7 @@ impl TensorExt for Tensor {
     }
 
     fn broadcast_from(&self, comm: &Comm, root: usize) -> Result<Tensor> {
-        Call::Broadcast(root).apply(comm, self)
+        Call::Broadcast(root).apply_aged(Age::of_variable(comm, self), comm, self)
     }
 
     fn send(&self, comm: &Comm, peer: usize) -> Result<()> {

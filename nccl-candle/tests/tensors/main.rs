@@ -33,6 +33,7 @@ const TESTS: &[fn(&Rank) -> Result] = &[
     mismatches::shapes,
     mismatches::bucket_sizes,
     mismatches::calls_by_candle,
+    mismatches::loops_in_each_ranks_own_order,
     mismatches::one_call_carries_label_and_shape,
 ];
 

@@ -1,13 +1,13 @@
 //! Ranks whose calls differ.
 
-use candle_core::{DType, Module, Var};
+use candle_core::{DType, Module, Tensor, Var};
 use candle_nn::{Init, VarMap};
 use nccl::Comm;
 use nccl::ReduceOp::Sum;
 use nccl_candle::{ColumnParallelLinear, DataParallel, RowParallelLinear, TensorExt};
 
-use crate::Rank;
 use crate::common::{Result, assert_fails};
+use crate::{RANKS, Rank};
 
 /// The error must hold `text`, and give lines of this file only.
 fn assert_differs(
@@ -46,6 +46,9 @@ pub fn shapes(rank: &Rank) -> Result {
         0 => x.send(comm, 1),
         1 => nccl_candle::recv(comm, 0, (6, 3), DType::F32, &rank.device).map(drop),
         _ => Ok(()),
+    })?;
+    assert_differs(rank, "along 1", |comm| {
+        square.all_gather(comm, usize::from(is_odd)).map(drop)
     })?;
     assert_differs(rank, "from 0 to 1", |comm| {
         square.all_to_all(comm, 0, usize::from(is_odd)).map(drop)
@@ -129,4 +132,45 @@ pub fn one_call_carries_label_and_shape(rank: &Rank) -> Result {
         );
     }
     Ok(comm.barrier()?)
+}
+
+pub fn loops_in_each_ranks_own_order(rank: &Rank) -> Result {
+    let (map, own) = (VarMap::new(), rank.comm.rank());
+    let (mut variables, mut loss) = (Vec::new(), rank.noise(0, &[2])?);
+    for number in 0..12 {
+        // The ranks' tensors then have different ids.
+        for _ in 0..own {
+            rank.noise(0, &[1])?;
+        }
+        let name = format!("v{number}");
+        variables.push(map.get(2, &name, Init::Const(1.0), DType::F32, &rank.device)?);
+        loss = (loss + &variables[number] * (number + 1) as f64)?;
+    }
+    let gradients = loss.sum_all()?.backward()?;
+    let of = |variable: &Tensor| gradients.get(variable).expect("the loss uses it");
+    let add = |comm: &Comm, variable: &Tensor| of(variable).all_reduce(comm, Sum);
+
+    assert_differs(rank, "DataParallel", |comm| {
+        (map.all_vars().iter()).try_for_each(|variable| add(comm, variable).map(drop))
+    })?;
+    assert_differs(rank, "DataParallel", |comm| {
+        (map.all_vars().iter()).try_for_each(|variable| variable.broadcast_from(comm, 0).map(drop))
+    })?;
+    // Both orders go up and then down.
+    assert_differs(rank, "DataParallel", |comm| {
+        let order = if own == 0 { [0, 2, 1] } else { [1, 2, 0] };
+        (order.into_iter()).try_for_each(|number| add(comm, &variables[number]).map(drop))
+    })?;
+
+    // Any order will do if it is the same on all ranks.
+    for number in [3, 11, 0, 7, 3, 4] {
+        let sum = Tensor::full((RANKS * (number + 1)) as f32, 2, &rank.device)?;
+        rank.assert_close(&add(&rank.comm, &variables[number])?, &sum)?;
+    }
+    // With labels, the ranks may have made their tensors in different orders.
+    for step in 0..3 {
+        let sum = add(&rank.comm.labelled(step), &variables[(step + own) % 3])?;
+        rank.assert_close(&sum, &Tensor::full(6_f32, 2, &rank.device)?)?;
+    }
+    Ok(())
 }
