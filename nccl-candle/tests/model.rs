@@ -7,6 +7,8 @@ mod common;
 mod config;
 #[path = "../examples/llama/model.rs"]
 mod model;
+#[path = "../examples/llama/text.rs"]
+mod text;
 #[path = "../examples/llama/weights.rs"]
 mod weights;
 
@@ -36,7 +38,15 @@ fn main() -> Result {
     builder.spawn_processes_on(&[0; 2], |comm| {
         let device = nccl_candle::device(&comm)?;
         let rank = Rank { comm, device };
-        for test in [activations, tying, rope, refused_keys, refused_tensors] {
+        for test in [
+            activations,
+            tying,
+            rope,
+            refused_keys,
+            refused_tensors,
+            stopping,
+            prompts,
+        ] {
             test(&rank)?;
         }
         println!("rank {} passed on {:?}", rank.comm.rank(), rank.device);
@@ -83,7 +93,7 @@ impl Rank {
         self.logits_of(keys, &tensors()?)
     }
 
-    fn logits_of(&self, keys: Value, tensors: &Tensors) -> Result<Vec<Vec<f32>>> {
+    fn load(&self, keys: Value, tensors: &Tensors) -> Result<model::Llama> {
         let folder = tempfile::tempdir()?;
         let mut config = json!({
             "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": WIDTH,
@@ -95,7 +105,15 @@ impl Rank {
         std::fs::write(folder.path().join("config.json"), config.to_string())?;
         candle_core::safetensors::save(tensors, folder.path().join("model.safetensors"))?;
         let checkpoint = Checkpoint::open(&folder, DType::F32, &self.device)?;
-        let mut llama = model::Llama::load(&self.comm, &Config::read(folder.path())?, &checkpoint)?;
+        Ok(model::Llama::load(
+            &self.comm,
+            &Config::read(folder.path())?,
+            &checkpoint,
+        )?)
+    }
+
+    fn logits_of(&self, keys: Value, tensors: &Tensors) -> Result<Vec<Vec<f32>>> {
+        let mut llama = self.load(keys, tensors)?;
         let logits = llama.forward(&Tensor::new(&[1_u32, 6, 3], &self.device)?)?;
         self.comm.synchronize()?;
         assert_eq!(logits.dims(), [3, VOCABULARY]);
@@ -168,6 +186,7 @@ fn refused_keys(rank: &Rank) -> Result {
         (json!({"mlp_bias": true}), "down_proj.bias"),
         (json!({"num_hidden_layers": 0}), "no use for model.layers.0"),
         (json!({"head_dim": 2}), "calls for [4, 8]"),
+        (json!({"num_attention_heads": 1}), "numbers of ranks: [1]"),
     ] {
         assert_fails(rank.logits(keys), cause);
     }
@@ -193,5 +212,49 @@ fn refused_tensors(rank: &Rank) -> Result {
     assert_fails(with("model.norm.weight", DType::F8E4M3), "not quantized");
     let derived = "model.layers.0.self_attn.rotary_emb.inv_freq";
     assert_eq!(with(derived, DType::F32)?, rank.logits(json!({}))?);
+    Ok(())
+}
+
+fn stopping(rank: &Rank) -> Result {
+    let generate = |end_tokens: &[u32]| -> Result<_> {
+        let mut llama = rank.load(json!({}), &tensors()?)?;
+        Ok(llama.generate(&rank.comm, &[4], 6, end_tokens, drop)?)
+    };
+    let all = generate(&[])?;
+    assert_eq!(all.len(), 6);
+    let second = all[..5].iter().position(|&token| token != all[0]);
+    let second = second.ok_or("the model repeats one token")?;
+    assert_eq!(generate(&[99, all[second]])?, all[..=second]);
+
+    let folder = tempfile::tempdir()?;
+    let with = |file: &str, tokens: Value| {
+        let keys = json!({"eos_token_id": tokens});
+        std::fs::write(folder.path().join(file), keys.to_string())?;
+        text::end_tokens(folder.path())
+    };
+    assert!(with("config.json", Value::Null)?.is_empty());
+    assert_eq!(with("config.json", json!(2))?, [2]);
+    assert_eq!(with("generation_config.json", Value::Null)?, [2]);
+    assert_eq!(with("generation_config.json", json!([3, 4]))?, [3, 4]);
+    assert_fails(
+        with("generation_config.json", json!("</s>")),
+        "must be a token id",
+    );
+    Ok(())
+}
+
+fn prompts(_: &Rank) -> Result {
+    let folder = tempfile::tempdir()?;
+    assert_fails(text::Text::read(folder.path()), "tokenizer.json");
+    let tokenizer = json!({
+        "truncation": {"max_length": 1, "strategy": "LongestFirst", "stride": 0},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": {"?": 0, "one": 1, "two": 2}, "unk_token": "?"},
+    });
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string())?;
+    let text = text::Text::read(folder.path())?;
+    assert_eq!(text.encode("two one two")?, [2, 1, 2]);
+    assert_eq!(text.decode(&[1, 2])?, "one two");
+    assert_fails(text.encode(" "), "no tokens");
     Ok(())
 }

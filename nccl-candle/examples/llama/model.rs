@@ -1,6 +1,6 @@
 //! A Llama whose attention heads and hidden units are divided among the ranks.
 
-use candle_core::{DType, Module, Result, Tensor, bail};
+use candle_core::{DType, Error, Module, Result, Tensor, bail};
 use candle_nn::{Activation, ops, rotary_emb};
 use nccl::Comm;
 use nccl_candle::{Checkpoint, ColumnParallelLinear as Column, RowParallelLinear as Row, Shard};
@@ -50,12 +50,17 @@ impl Llama {
     pub fn load(comm: &Comm, config: &Config, checkpoint: &Checkpoint) -> Result<Self> {
         weights::check(config, checkpoint)?;
         let (ranks, key_heads) = (comm.size(), config.key_value_heads());
-        if !config.num_attention_heads.is_multiple_of(ranks)
-            || !ranks.max(key_heads).is_multiple_of(ranks.min(key_heads))
-        {
+        let (heads, hidden) = (config.num_attention_heads, config.intermediate_size);
+        let fits = |&ranks: &usize| {
+            heads.is_multiple_of(ranks)
+                && hidden.is_multiple_of(ranks)
+                && ranks.max(key_heads).is_multiple_of(ranks.min(key_heads))
+        };
+        if !fits(&ranks) {
             bail!(
-                "{} heads, with {key_heads} for keys, cannot be divided among {ranks} ranks. Choose other --gpus",
-                config.num_attention_heads
+                "{ranks} ranks cannot divide {heads} heads, {key_heads} key heads and {hidden} hidden units. \
+                 Use --gpus to choose one of these numbers of ranks: {:?}",
+                Vec::from_iter((1..=heads).filter(fits))
             )
         }
         let count = ranks.min(key_heads);
@@ -125,6 +130,30 @@ impl Llama {
                     .forward_add_rms_norm(&hidden, &residual, &layer.next_norm, eps)?;
         }
         self.head.forward_gathered(&x)
+    }
+
+    /// Up to `most` greedy tokens after `prompt`. One of `end_tokens` is the last.
+    ///
+    /// All ranks have the same logits, so they stop together.
+    pub fn generate(
+        &mut self,
+        comm: &Comm,
+        prompt: &[u32],
+        most: usize,
+        end_tokens: &[u32],
+        mut on_logits: impl FnMut(Tensor),
+    ) -> Result<Vec<u32>> {
+        let (mut input, mut tokens) = (prompt.to_vec(), Vec::new());
+        while tokens.len() < most && tokens.last().is_none_or(|last| !end_tokens.contains(last)) {
+            let logits = self.forward(&Tensor::new(&input[..], self.embedding.device())?)?;
+            let logits = logits.to_dtype(DType::F32)?;
+            // candle's own waits have no deadline, and cannot tell that a peer has died.
+            (comm.synchronize()).map_err(|error| Error::Cuda(error.into()))?;
+            input = vec![logits.get(input.len() - 1)?.argmax(0)?.to_scalar()?];
+            tokens.extend_from_slice(&input);
+            on_logits(logits);
+        }
+        Ok(tokens)
     }
 
     fn advance(&mut self, tokens: usize) -> Result<Positions> {
