@@ -1,13 +1,25 @@
 //! NCCL's calls as candle's ops, with their gradients.
 
 use std::fmt::Display;
+use std::panic::Location;
+use std::sync::Arc;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, Error, Layout, Result, Shape, Tensor, bail};
 use nccl::cudarc::driver::{CudaView, CudaViewMut};
 use nccl::{Comm, ReduceOp};
 
 use crate::checkpoint::Shard;
+use crate::order::Age;
+use crate::shared_rows::SharedRowsCheck;
 use crate::storage::{Lent, Number, Outcome, failed, handle, output, with_number};
+
+/// A handle with `label` behind the one that the program gave `comm`.
+pub(crate) fn labelled(comm: &Comm, label: impl Display) -> Comm {
+    match comm.label() {
+        Some(own) => comm.labelled(format_args!("{own}, {label}")),
+        None => comm.labelled(label),
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Call {
@@ -16,6 +28,8 @@ pub(crate) enum Call {
     AllGather,
     /// Removes that dimension.
     ReduceScatter(ReduceOp),
+    /// Sends entry `r` of the first dimension to rank `r`, and puts what that rank sent in its place.
+    AllToAll,
     Broadcast(usize),
     /// Gives an empty tensor.
     Send(usize),
@@ -25,7 +39,6 @@ pub(crate) enum Call {
 }
 
 /// What the backward pass does with the result's gradient.
-#[derive(Clone, Copy)]
 pub(crate) enum Gradient {
     Call(Call),
     /// Passes it on.
@@ -34,6 +47,8 @@ pub(crate) enum Gradient {
     OwnPart,
     /// Sums it over the ranks that have the same shard.
     Shared(Shard),
+    /// Passes it on, if no two ranks have the same weight.
+    Unshared(Arc<SharedRowsCheck>),
     None,
 }
 
@@ -41,7 +56,7 @@ impl Call {
     /// The gradient for the sum of all ranks' losses.
     pub(crate) fn gradient(self) -> Gradient {
         match self {
-            Self::AllReduce(ReduceOp::Sum | ReduceOp::Avg) => Gradient::Call(self),
+            Self::AllReduce(ReduceOp::Sum | ReduceOp::Avg) | Self::AllToAll => Gradient::Call(self),
             Self::AllGather => Gradient::Call(Self::ReduceScatter(ReduceOp::Sum)),
             Self::ReduceScatter(ReduceOp::Sum | ReduceOp::Avg) => Gradient::Call(Self::AllGather),
             _ => Gradient::None,
@@ -51,6 +66,12 @@ impl Call {
     #[track_caller]
     pub(crate) fn apply(self, comm: &Comm, x: &Tensor) -> Result<Tensor> {
         self.apply_with(self.gradient(), comm, x)
+    }
+
+    #[track_caller]
+    pub(crate) fn apply_aged(self, age: Age, comm: &Comm, x: &Tensor) -> Result<Tensor> {
+        let label = format_args!("shape {:?}{age}", x.dims());
+        self.apply_as(label, self.gradient(), comm, x)
     }
 
     #[track_caller]
@@ -73,14 +94,13 @@ impl Call {
             let lent = Lent::<T>::new(&x, &own)?;
             let src = lent.view()?;
             let mut dst = output(&own, shape.elem_count()).map_err(failed)?;
-            self.run(&own, &src, &mut dst.as_view_mut())?;
-            self.compare(label, &own, &src, &mut dst.as_view_mut())?;
+            self.run(&labelled(&own, label), &src, &mut dst.as_view_mut())?;
             Outcome::beside(&x, &own, dst, shape)?
         });
         x.apply_op1(Op {
             call: self,
             gradient,
-            comm: comm.clone(),
+            comm: comm.called_from(Location::caller()),
             outcome,
         })
     }
@@ -105,6 +125,7 @@ impl Call {
             Self::AllReduce(op) => comm.all_reduce(src, dst, op),
             Self::AllGather => comm.all_gather(src, dst),
             Self::ReduceScatter(op) => comm.reduce_scatter(src, dst, op),
+            Self::AllToAll => comm.all_to_all(src, dst),
             Self::Broadcast(root) => comm.broadcast_into(Some(src), dst, root),
             Self::Send(peer) => comm.send(src, peer),
             Self::Recv(peer) => comm.recv(dst, peer),
@@ -112,31 +133,12 @@ impl Call {
         }
         .map_err(failed)
     }
-
-    /// Repeats the call with `label` and no elements. On the call itself, `label` would replace the
-    /// one that the program gave `comm`.
-    #[track_caller]
-    pub(crate) fn compare<T: Number>(
-        self,
-        label: impl Display,
-        comm: &Comm,
-        src: &CudaView<'_, T>,
-        dst: &mut CudaViewMut<'_, T>,
-    ) -> Result<()> {
-        match self {
-            Self::Copy => Ok(()),
-            _ => self.run(
-                &comm.labelled(label),
-                &src.slice(..0),
-                &mut dst.slice_mut(..0),
-            ),
-        }
-    }
 }
 
 struct Op {
     call: Call,
     gradient: Gradient,
+    /// Its calls give the line of the forward call.
     comm: Comm,
     outcome: Outcome,
 }
@@ -171,9 +173,13 @@ impl CustomOp1 for Op {
                 let all = (gradient.unsqueeze(0)?).pad_with_zeros(0, index, count - 1 - index)?;
                 (self.call_back(Call::AllReduce(ReduceOp::Sum), &all)?).get(index)?
             }
+            Gradient::Unshared(ref check) => {
+                check.run(&labelled(&self.comm, "comparing weights"))?;
+                gradient.clone()
+            }
             Gradient::None => bail!(
-                "only an all-gather, and an all-reduce or reduce-scatter with `Sum` or `Avg`, have a \
-                 gradient. `detach` the input of other calls"
+                "only an all-gather, an all-to-all, and an all-reduce or reduce-scatter with `Sum` \
+                 or `Avg`, have a gradient. `detach` the input of other calls"
             ),
         };
         match self.call {

@@ -2,11 +2,15 @@
 //!
 //! Their gradients are those of one loss that every rank computes alike.
 
+use std::panic::Location;
+use std::sync::Arc;
+
 use candle_core::{D, Module, Result, Shape, Tensor, bail};
 use nccl::{Comm, ReduceOp::Sum};
 
 use crate::checkpoint::{Checkpoint, Shard, is_plain_float};
 use crate::collective::{Call, Gradient};
+use crate::shared_rows::SharedRowsCheck;
 use crate::tensor::{TensorExt, all_gather};
 
 /// `x` times the transpose of `weight`, along `x`'s last dimension.
@@ -22,17 +26,26 @@ fn add_bias(y: Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
 }
 
+/// A handle whose calls give a line of the program's: the caller's, or `made_at` if candle is the
+/// caller, as in `x.apply(&layer)`.
+#[track_caller]
+fn at_users_line(comm: &Comm, made_at: &'static Location<'static>) -> Comm {
+    let caller = Location::caller();
+    // A call through `dyn Module` gives the line where `forward` is defined.
+    let files = [file!(), "candle-core", "candle-nn", "candle-transformers"];
+    let is_library = files.iter().any(|file| caller.file().contains(file));
+    comm.called_from(if is_library { made_at } else { caller })
+}
+
 /// The names of a layer's weight, and of its bias if it has one.
 fn parameters(checkpoint: &Checkpoint, layer: &str) -> Result<(String, Option<String>)> {
     const FIX: &str =
         "Use a checkpoint that is not quantized, or decode the weight and pass it to `new`";
     let (weight, bias) = (format!("{layer}.weight"), format!("{layer}.bias"));
-    if !checkpoint.contains(&weight) {
-        let (mut others, prefix) = (checkpoint.names(), format!("{layer}."));
-        others.retain(|&name| name.starts_with(&prefix) && name != bias);
-        if !others.is_empty() {
-            bail!("there is no {weight}, only {others:?}. {FIX}")
-        }
+    let mut others = checkpoint.names_under(&format!("{layer}."));
+    others.retain(|&name| name != weight && name != bias);
+    if !checkpoint.contains(&weight) && !others.is_empty() {
+        bail!("there is no {weight}, only {others:?}. {FIX}")
     }
     let bias = checkpoint.contains(&bias).then_some(bias);
     for name in std::iter::once(&weight).chain(&bias) {
@@ -40,6 +53,12 @@ fn parameters(checkpoint: &Checkpoint, layer: &str) -> Result<(String, Option<St
         if !is_plain_float(dtype) {
             bail!("{name} is {dtype}, and this layer neither unpacks nor scales. {FIX}")
         }
+    }
+    if !others.is_empty() {
+        bail!(
+            "{others:?} may change what {layer} computes, and this layer reads only a weight and a \
+             bias. Apply them to the weight, and pass that to `new`"
+        )
     }
     Ok((weight, bias))
 }
@@ -52,13 +71,16 @@ pub struct ColumnParallelLinear {
     weight: Tensor,
     bias: Option<Tensor>,
     comm: Comm,
+    made_at: &'static Location<'static>,
     rows: Rows,
 }
 
 /// Which of the whole weight's rows a rank has.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 enum Rows {
     Own,
+    /// The program has not said.
+    Unknown(Arc<SharedRowsCheck>),
     /// Other ranks may have them too.
     Shared(Shard),
     /// The whole weight has so many, and zeros follow.
@@ -68,21 +90,27 @@ enum Rows {
 impl ColumnParallelLinear {
     /// From this rank's rows of a `[outputs, inputs]` weight, and its part of the bias.
     ///
-    /// If another rank has the same rows, use [`from_shard`](Self::from_shard).
+    /// If another rank has the same rows, use [`from_shard`](Self::from_shard). When the layer is
+    /// trained, its first backward pass waits for the ranks, and fails if two of them have the same
+    /// weight. It cannot tell for a weight that is all zeros.
+    #[track_caller]
     pub fn new(comm: &Comm, weight: Tensor, bias: Option<Tensor>) -> Self {
         Self {
+            rows: Rows::Unknown(Arc::new(SharedRowsCheck::new(&weight))),
             weight,
             bias,
             comm: comm.clone(),
-            rows: Rows::Own,
+            made_at: Location::caller(),
         }
     }
 
     /// As [`new`](Self::new), for a shard that several ranks may have, such as a key head. The
-    /// backward pass sums the weight's and the bias's gradients over those ranks.
+    /// backward pass sums the weight's and the bias's gradients over those ranks. With as many
+    /// shards as ranks, each rank must have a different one, and nothing is summed.
     ///
     /// # Errors
     /// Unless the shard's `index` is below its `count`.
+    #[track_caller]
     pub fn from_shard(
         comm: &Comm,
         weight: Tensor,
@@ -92,8 +120,12 @@ impl ColumnParallelLinear {
         if shard.index >= shard.count {
             bail!("{shard:?} is no part of a weight. Its index must be below its count")
         }
+        let rows = match shard.count == comm.size() {
+            true => Rows::Own,
+            false => Rows::Shared(shard),
+        };
         Ok(Self {
-            rows: Rows::Shared(shard),
+            rows,
             ..Self::new(comm, weight, bias)
         })
     }
@@ -101,7 +133,8 @@ impl ColumnParallelLinear {
     /// Reads this rank's shard of `NAME.weight`, and of `NAME.bias` if there is one.
     ///
     /// # Errors
-    /// As [`Checkpoint::shard`], or if the layer is quantized.
+    /// As [`Checkpoint::shard`], or if the layer is quantized or has other tensors, such as a scale.
+    #[track_caller]
     pub fn load(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         Self::load_shard(comm, checkpoint, name, Shard::of(comm, 0))
     }
@@ -111,6 +144,7 @@ impl ColumnParallelLinear {
     ///
     /// # Errors
     /// As [`load`](Self::load).
+    #[track_caller]
     pub fn load_shard(
         comm: &Comm,
         checkpoint: &Checkpoint,
@@ -127,7 +161,8 @@ impl ColumnParallelLinear {
     /// [`forward_gathered`](Self::forward_gathered) drops those.
     ///
     /// # Errors
-    /// As [`Checkpoint::get`], or if the layer is quantized.
+    /// As [`Checkpoint::get`], or if the layer is quantized or has other tensors, such as a scale.
+    #[track_caller]
     pub fn load_padded(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         let (weight, bias) = parameters(checkpoint, name)?;
         let (outputs, _) = Shape::from_dims(&checkpoint.info(&weight)?.shape).dims2()?;
@@ -172,20 +207,22 @@ impl ColumnParallelLinear {
             _ => Ok(all),
         }
     }
-
-    fn with_gradient(&self, x: &Tensor, gradient: Gradient) -> Result<Tensor> {
-        match x.track_op() {
-            true => Call::Copy.apply_with(gradient, &self.comm, x),
-            false => Ok(x.clone()),
-        }
-    }
 }
 
 impl Module for ColumnParallelLinear {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let x = self.with_gradient(x, Gradient::Call(Call::AllReduce(Sum)))?;
+        let comm = at_users_line(&self.comm, self.made_at);
+        let with_gradient = |x: &Tensor, gradient| match x.track_op() {
+            true => Call::Copy.apply_with(gradient, &comm, x),
+            false => Ok(x.clone()),
+        };
+        let x = with_gradient(x, Gradient::Call(Call::AllReduce(Sum)))?;
         let parameter = |own: &Tensor| match self.rows {
-            Rows::Shared(shard) => self.with_gradient(own, Gradient::Shared(shard)),
+            Rows::Shared(shard) => with_gradient(own, Gradient::Shared(shard)),
+            Rows::Unknown(ref check) if !check.has_passed() => {
+                with_gradient(own, Gradient::Unshared(check.clone()))
+            }
             _ => Ok(own.clone()),
         };
         let bias = self.bias.as_ref().map(parameter).transpose()?;
@@ -200,22 +237,26 @@ pub struct RowParallelLinear {
     weight: Tensor,
     bias: Option<Tensor>,
     comm: Comm,
+    made_at: &'static Location<'static>,
 }
 
 impl RowParallelLinear {
     /// From this rank's columns of a `[outputs, inputs]` weight, and the whole bias.
+    #[track_caller]
     pub fn new(comm: &Comm, weight: Tensor, bias: Option<Tensor>) -> Self {
         Self {
             weight,
             bias,
             comm: comm.clone(),
+            made_at: Location::caller(),
         }
     }
 
     /// Reads this rank's shard of `NAME.weight`, and `NAME.bias` if there is one.
     ///
     /// # Errors
-    /// As [`Checkpoint::shard`], or if the layer is quantized.
+    /// As [`Checkpoint::shard`], or if the layer is quantized or has other tensors, such as a scale.
+    #[track_caller]
     pub fn load(comm: &Comm, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
         let (weight, bias) = parameters(checkpoint, name)?;
         let bias = bias.map(|bias| checkpoint.get(&bias)).transpose()?;
@@ -249,7 +290,8 @@ impl Module for RowParallelLinear {
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let part = multiply(x, &self.weight)?;
-        let sum = Call::AllReduce(Sum).apply_with(Gradient::Same, &self.comm, &part)?;
+        let comm = at_users_line(&self.comm, self.made_at);
+        let sum = Call::AllReduce(Sum).apply_with(Gradient::Same, &comm, &part)?;
         add_bias(sum, self.bias.as_ref())
     }
 }

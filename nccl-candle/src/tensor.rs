@@ -6,14 +6,16 @@ use nccl::{Comm, ReduceOp};
 
 use crate::collective::{Call, Gradient};
 use crate::norm;
+use crate::order::Age;
 
 /// Collectives and messages on tensors of any layout. Each returns a new tensor.
 ///
 /// All ranks pass the same shape and type, or a wait gives [`nccl::Error::Mismatch`]. A gradient is
 /// that of the sum of all ranks' losses, so every rank must run the backward pass.
 ///
-/// A tensor has no name, so two of one shape look alike. If their order can differ between ranks,
-/// pass [`comm.labelled(name)`](Comm::labelled).
+/// A tensor has no name, so pass [`comm.labelled(name)`](Comm::labelled) to tell apart two of one
+/// shape. Without a label, the ranks must have made such tensors in the same order, or a wait gives a
+/// mismatch. That holds for any input of a reduction, and for a `Var` in a gather or broadcast.
 ///
 /// # Errors
 /// Each method returns those of the [`Comm`] method of its name, in `candle_core::Error::Cuda`, from
@@ -31,6 +33,14 @@ pub trait TensorExt {
     /// have a gradient.
     #[track_caller]
     fn reduce_scatter(&self, comm: &Comm, dim: impl Dim, op: ReduceOp) -> Result<Tensor>;
+
+    /// Cuts the tensor into equal parts along `split`, sends part `r` to rank `r`, and concatenates
+    /// the parts that arrive along `concat`, in rank order. It has a gradient.
+    ///
+    /// The two dimensions may be the same. If they differ, a tensor that the ranks divided along
+    /// `concat`, such as the tokens, becomes divided along `split`, such as the heads.
+    #[track_caller]
+    fn all_to_all(&self, comm: &Comm, split: impl Dim, concat: impl Dim) -> Result<Tensor>;
 
     /// Returns `root`'s tensor. The others give only their shape and type.
     #[track_caller]
@@ -75,15 +85,36 @@ pub(crate) fn all_gather(
     gradient: Gradient,
 ) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "all_gather")?;
-    let mut order = Vec::from_iter(0..=x.rank());
+    let age = Age::of_variable(comm, x);
+    let label = format_args!("shape {:?} along {dim}{age}", x.dims());
+    concatenate(&Call::AllGather.apply_as(label, gradient, comm, x)?, dim)
+}
+
+/// Cuts `x` along `dim` into a part for each rank, and stacks those along a new first dimension.
+fn stack_parts(operation: &str, x: &Tensor, dim: usize, ranks: usize) -> Result<Tensor> {
+    let mut dims = x.dims().to_vec();
+    if !dims[dim].is_multiple_of(ranks) {
+        bail!(
+            "{operation}: dimension {dim} of {dims:?} has no equal part for each of {ranks} ranks. Pad it"
+        )
+    }
+    dims[dim] /= ranks;
+    dims.insert(dim, ranks);
+    let mut order = Vec::from_iter(0..dims.len());
+    order[..=dim].rotate_right(1);
+    x.reshape(dims)?.permute(order)
+}
+
+/// Undoes [`stack_parts`].
+fn concatenate(parts: &Tensor, dim: usize) -> Result<Tensor> {
+    let mut order = Vec::from_iter(0..parts.rank());
     order[..=dim].rotate_left(1);
-    let stacked = Call::AllGather.apply_with(gradient, comm, x)?;
-    stacked.permute(order)?.flatten(dim, dim + 1)
+    parts.permute(order)?.flatten(dim, dim + 1)
 }
 
 impl TensorExt for Tensor {
     fn all_reduce(&self, comm: &Comm, op: ReduceOp) -> Result<Tensor> {
-        Call::AllReduce(op).apply(comm, self)
+        Call::AllReduce(op).apply_aged(Age::of(comm, self), comm, self)
     }
 
     fn all_gather(&self, comm: &Comm, dim: impl Dim) -> Result<Tensor> {
@@ -91,24 +122,28 @@ impl TensorExt for Tensor {
     }
 
     fn reduce_scatter(&self, comm: &Comm, dim: impl Dim, op: ReduceOp) -> Result<Tensor> {
-        let (dim, ranks) = (dim.to_index(self.shape(), "reduce_scatter")?, comm.size());
-        let mut dims = self.dims().to_vec();
-        if !dims[dim].is_multiple_of(ranks) {
-            bail!(
-                "reduce_scatter: dimension {dim} of {dims:?} has no equal part for each of {ranks} ranks. Pad it"
-            )
-        }
-        dims[dim] /= ranks;
-        dims.insert(dim, ranks);
-        let mut order = Vec::from_iter(0..dims.len());
-        order[..=dim].rotate_right(1);
-        let (call, parts) = (Call::ReduceScatter(op), self.reshape(dims)?.permute(order)?);
-        let label = format_args!("shape {:?} along {dim}", self.dims());
+        let dim = dim.to_index(self.shape(), "reduce_scatter")?;
+        let parts = stack_parts("reduce_scatter", self, dim, comm.size())?;
+        let call = Call::ReduceScatter(op);
+        let age = Age::of(comm, self);
+        let label = format_args!("shape {:?} along {dim}{age}", self.dims());
         call.apply_as(label, call.gradient(), comm, &parts)
     }
 
+    fn all_to_all(&self, comm: &Comm, split: impl Dim, concat: impl Dim) -> Result<Tensor> {
+        let split = split.to_index(self.shape(), "all_to_all")?;
+        let concat = concat.to_index(self.shape(), "all_to_all")?;
+        let parts = stack_parts("all_to_all", self, split, comm.size())?;
+        let label = format_args!("shape {:?} from {split} to {concat}", self.dims());
+        let call = Call::AllToAll;
+        concatenate(
+            &call.apply_as(label, call.gradient(), comm, &parts)?,
+            concat,
+        )
+    }
+
     fn broadcast_from(&self, comm: &Comm, root: usize) -> Result<Tensor> {
-        Call::Broadcast(root).apply(comm, self)
+        Call::Broadcast(root).apply_aged(Age::of_variable(comm, self), comm, self)
     }
 
     fn send(&self, comm: &Comm, peer: usize) -> Result<()> {

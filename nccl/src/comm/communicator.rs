@@ -1,5 +1,6 @@
 //! [`Comm`]: a handle to one rank.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::fmt;
 use std::panic::Location;
@@ -51,6 +52,9 @@ use crate::types::error::Result;
 pub struct Comm {
     pub(crate) target: StreamTarget,
     owner: Arc<Owner>,
+    /// In full. The target keeps only its start and a digest.
+    label: Option<Arc<str>>,
+    caller: Option<&'static Location<'static>>,
 }
 
 /// Ends the communicator when the last handle to it is dropped.
@@ -59,6 +63,7 @@ pub(super) struct Owner {
     state: Option<Arc<CommState>>,
     builder: CommBuilder,
     counts: Mutex<HashMap<u128, usize>>,
+    attached: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Drop for Owner {
@@ -74,6 +79,7 @@ impl Drop for Owner {
                 state: self.state.take(),
                 builder: std::mem::take(&mut self.builder),
                 counts: Mutex::default(),
+                attached: Mutex::default(),
             };
             return scope.keep(&state, Box::new(owner));
         }
@@ -110,7 +116,10 @@ impl Comm {
                 state: Some(state),
                 builder,
                 counts: Mutex::default(),
+                attached: Mutex::default(),
             }),
+            label: None,
+            caller: None,
         }
     }
 
@@ -225,9 +234,42 @@ impl Comm {
     /// ```
     #[must_use = "this changes nothing: make the calls on the handle that it returns"]
     pub fn labelled(&self, label: impl fmt::Display) -> Self {
-        self.with_target(StreamTarget {
-            label: Some(Label::new(&label.to_string())),
+        let text = label.to_string();
+        let mut handle = self.with_target(StreamTarget {
+            label: Some(Label::new(&text)),
             ..self.target.clone()
+        });
+        handle.label = Some(text.into());
+        handle
+    }
+
+    /// What [`labelled`](Self::labelled) gave this handle, so that a library can add to it.
+    pub fn label(&self) -> Option<&str> {
+        self.label.as_deref()
+    }
+
+    /// For `nccl-candle`, whose calls in a backward pass have no line of the program's as their
+    /// caller: a handle whose single operations and calls on host values give `caller` instead.
+    /// A handle that already has such a line keeps it.
+    #[doc(hidden)]
+    #[must_use = "this changes nothing: make the calls on the handle that it returns"]
+    pub fn called_from(&self, caller: &'static Location<'static>) -> Self {
+        Self {
+            caller: self.caller.or(Some(caller)),
+            ..self.clone()
+        }
+    }
+
+    /// For `nccl-candle`, which remembers a communicator's recent tensors: the one `T` that all of
+    /// this rank's handles share. It must not hold a handle, or the communicator would never end.
+    #[doc(hidden)]
+    pub fn attached<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let mut attached = lock(&self.owner.attached);
+        let found = (attached.iter()).find_map(|value| Arc::clone(value).downcast().ok());
+        found.unwrap_or_else(|| {
+            let value = Arc::new(T::default());
+            attached.push(value.clone());
+            value
         })
     }
 
@@ -263,6 +305,8 @@ impl Comm {
         Self {
             target,
             owner: Arc::clone(&self.owner),
+            label: self.label.clone(),
+            caller: self.caller,
         }
     }
 
@@ -288,13 +332,15 @@ impl Comm {
     #[inline]
     #[track_caller]
     pub(crate) fn submit(&self, call: &mut AnyCall<'_>) -> Result<()> {
-        enqueue(&mut [Entry::of(&self.target, call, Location::caller())])
+        let caller = self.caller.unwrap_or(Location::caller());
+        enqueue(&mut [Entry::of(&self.target, call, caller)])
     }
 
     /// Opens a call that takes several steps.
     #[track_caller]
     pub(crate) fn begin(&self, signature: Signature) -> Result<Exchange<'_>> {
-        Exchange::begin(&self.target, &signature, Location::caller())
+        let caller = self.caller.unwrap_or(Location::caller());
+        Exchange::begin(&self.target, &signature, caller)
     }
 
     /// Waits for all of the communicator's calls so far, and all else on this handle's stream.
