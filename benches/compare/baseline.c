@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { FLOAT32 = 7, BFLOAT16 = 9, SUM = 0, RELAXED_CAPTURE = 2, NOT_READY = 600, HISTORY = 2048, MARKERS = 256 };
+enum { BYTE = 1, FLOAT32 = 7, BFLOAT16 = 9, SUM = 0, RELAXED_CAPTURE = 2, NOT_READY = 600, HISTORY = 2048, MARKERS = 256 };
 
 // As in the pack kernel.
 enum { TABLE_ROWS = 320, ALIGNMENT = 16, THREADS = 256, TILE = 16384 };
@@ -14,7 +14,7 @@ struct table {
     uint32_t end[TABLE_ROWS];
 };
 
-// As in the norm kernel. Without a norm, `weight` is 0.
+// As in the norm kernel.
 enum { NORM_THREADS = 512 };
 
 struct rows {
@@ -37,6 +37,10 @@ struct rank {
     int (*broadcast)(uint64_t, uint64_t, size_t, int, int, void *, void *);
     int (*group_start)(void);
     int (*group_end)(void);
+    int (*all_gather)(uint64_t, uint64_t, size_t, int, void *, void *);
+    int (*reduce_scatter)(uint64_t, uint64_t, size_t, int, int, void *, void *);
+    int (*send)(uint64_t, size_t, int, int, void *, void *);
+    int (*recv)(uint64_t, size_t, int, int, void *, void *);
     int (*begin_capture)(void *, int);
     int (*end_capture)(void *, void **);
     int (*instantiate)(void **, void *, unsigned long long);
@@ -49,6 +53,8 @@ struct rank {
     int (*wait_event)(void *, void *, unsigned);
     int (*is_capturing)(void *, int *);
     int (*current_context)(void **);
+    int (*copy_to_host)(void *, uint64_t, size_t, void *);
+    int (*synchronize)(void *);
 };
 
 #define TRY(call) do { int status = (call); if (status != 0) return status; } while (0)
@@ -163,8 +169,65 @@ int c_sum_rows(const struct rank *r, struct rows *rows, size_t times) {
     void *parameters[] = {rows};
     while (times--) {
         TRY(r->all_reduce(rows->x, rows->x, rows->rows * rows->row_len, BFLOAT16, SUM, r->comm, r->stream));
-        if (rows->weight)
-            TRY(r->launch_kernel(r->norm_kernel, rows->rows, 1, 1, NORM_THREADS, 1, 1, 0, r->stream, parameters, NULL));
+        TRY(r->launch_kernel(r->norm_kernel, rows->rows, 1, 1, NORM_THREADS, 1, 1, 0, r->stream, parameters, NULL));
+    }
+    return 0;
+}
+
+enum collective { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER };
+
+// `count` is NCCL's.
+int c_collective(const struct rank *r, enum collective which, uint64_t src, uint64_t dst, size_t count, size_t times) {
+    while (times--) {
+        if (which == ALL_REDUCE) TRY(r->all_reduce(src, dst, count, BFLOAT16, SUM, r->comm, r->stream));
+        if (which == ALL_GATHER) TRY(r->all_gather(src, dst, count, BFLOAT16, r->comm, r->stream));
+        if (which == REDUCE_SCATTER) TRY(r->reduce_scatter(src, dst, count, BFLOAT16, SUM, r->comm, r->stream));
+    }
+    return 0;
+}
+
+// A token has a row of bf16, and an id and a weight for each choice.
+struct tokens {
+    // This rank's rows, all ranks', the results for all, and those for this rank's. Then the same two for
+    // the choices.
+    uint64_t x, rows, y, out, choices, all_choices;
+    size_t count, hidden, top_k;
+};
+
+// Every rank gathers all tokens.
+int c_gather_tokens(const struct rank *r, const struct tokens *t, size_t times) {
+    while (times--) {
+        TRY(r->group_start());
+        TRY(r->all_gather(t->x, t->rows, t->count * t->hidden, BFLOAT16, r->comm, r->stream));
+        TRY(r->all_gather(t->choices, t->all_choices, t->count * t->top_k * 8, BYTE, r->comm, r->stream));
+        TRY(r->group_end());
+        TRY(r->reduce_scatter(t->y, t->out, t->count * t->hidden, BFLOAT16, SUM, r->comm, r->stream));
+    }
+    return 0;
+}
+
+// Each peer's part has room for `room` rows of `bytes`. With a step of 0, all share one.
+static int exchange(const struct rank *r, int ranks, uint64_t src, size_t src_step, const int *sent, uint64_t dst,
+                    const int *received, size_t room, size_t bytes) {
+    for (int peer = 0; peer < ranks; peer++) {
+        if (sent[peer]) TRY(r->send(src + peer * src_step, sent[peer] * bytes, BYTE, peer, r->comm, r->stream));
+        if (received[peer]) TRY(r->recv(dst + peer * room * bytes, received[peer] * bytes, BYTE, peer, r->comm, r->stream));
+    }
+    return 0;
+}
+
+// `counts` has the tokens for each of up to 8 ranks, and room for those from each. It leaves out the
+// kernels that would pack the rows and add up the results, which favours it.
+int c_send_tokens(const struct rank *r, const struct tokens *t, uint64_t counts, int ranks, size_t times) {
+    const int ones[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+    const size_t row = t->hidden * 2;
+    int sent[16], *received = sent + ranks;
+    while (times--) {
+        TRY(r->group_start() || exchange(r, ranks, counts, 4, ones, counts + 4 * ranks, ones, 1, 4) || r->group_end());
+        TRY(r->copy_to_host(sent, counts, 8 * ranks, r->stream) || r->synchronize(r->stream));
+        TRY(r->group_start() || exchange(r, ranks, t->x, 0, sent, t->rows, received, t->count, row));
+        TRY(exchange(r, ranks, t->choices, 0, sent, t->all_choices, received, t->count, t->top_k * 8) || r->group_end());
+        TRY(r->group_start() || exchange(r, ranks, t->y, t->count * row, received, t->rows, sent, t->count, row) || r->group_end());
     }
     return 0;
 }

@@ -26,8 +26,8 @@ struct Markers {
 struct Rank {
     handles: [Pointer; 4],
     markers: *const Markers,
-    nccl: [Pointer; 4],
-    driver: [Pointer; 11],
+    nccl: [Pointer; 8],
+    driver: [Pointer; 13],
 }
 
 #[link(name = "baseline", kind = "static")]
@@ -52,6 +52,16 @@ unsafe extern "C" {
         times: usize,
     ) -> c_int;
     fn c_sum_rows(r: &Rank, rows: &Rows, times: usize) -> c_int;
+    fn c_collective(
+        r: &Rank,
+        which: Collective,
+        src: u64,
+        dst: u64,
+        count: usize,
+        times: usize,
+    ) -> c_int;
+    fn c_gather_tokens(r: &Rank, tokens: &Tokens, times: usize) -> c_int;
+    fn c_send_tokens(r: &Rank, tokens: &Tokens, counts: u64, ranks: c_int, times: usize) -> c_int;
     fn c_begin_capture(r: &Rank) -> c_int;
     fn c_end_capture(r: &Rank, out: &mut sys::CUgraphExec) -> c_int;
     fn c_replay(r: &Rank, executable: sys::CUgraphExec, times: usize) -> c_int;
@@ -69,15 +79,14 @@ impl Span {
     /// The buffer outlives the work that is launched with this value, and all its other uses are
     /// on the same stream.
     pub unsafe fn of(view: &CudaView<'_, f32>) -> Self {
-        let address = view.device_ptr(cudarc::driver::DeviceSlice::stream(view)).0;
         Self {
-            address,
+            address: address(view),
             count: view.len(),
         }
     }
 }
 
-/// A sum in place and its norm, if it has one, as C sees them.
+/// A sum in place and its norm, as C sees them.
 #[repr(C)]
 pub struct Rows {
     /// `x`, the residual and the weight.
@@ -90,21 +99,40 @@ pub struct Rows {
 impl Rows {
     pub const EPS: f32 = 1e-5;
 
-    /// `views` are `x` alone, or with a residual as long and a weight that divides it.
+    /// `views` are `x`, a residual as long, and a weight that divides it.
     ///
     /// # Safety
     /// As [`Span::of`].
-    pub unsafe fn of(views: &[CudaView<'_, bf16>]) -> Self {
-        let address =
-            |view: &CudaView<'_, _>| view.device_ptr(cudarc::driver::DeviceSlice::stream(view)).0;
-        let row_len = views[views.len() - 1].len();
+    pub unsafe fn of(views: [CudaView<'_, bf16>; 3]) -> Self {
+        let row_len = views[2].len();
         Self {
-            addresses: [0, 1, 2].map(|index| views.get(index).map_or(0, address)),
+            addresses: views.each_ref().map(address),
             rows: views[0].len() / row_len,
             row_len: row_len as u32,
             eps: Self::EPS,
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(C)]
+pub enum Collective {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+}
+
+/// As in baseline.c.
+#[repr(C)]
+pub struct Tokens {
+    pub addresses: [u64; 6],
+    pub count: usize,
+    pub hidden: usize,
+    pub top_k: usize,
+}
+
+pub fn address<T>(view: &CudaView<'_, T>) -> u64 {
+    view.device_ptr(cudarc::driver::DeviceSlice::stream(view)).0
 }
 
 /// Several buffers as C sees them.
@@ -139,7 +167,7 @@ impl<'c> Baseline<'c> {
     pub fn new(comm: &'c Comm) -> Result<Self> {
         const PACK: &str = concat!(include_str!("../../nccl/src/fusion/pack.ptx"), "\0");
         const NORM: &str = concat!(include_str!("../../nccl/src/peer/kernels/local.ptx"), "\0");
-        const DRIVER: [&str; 11] = [
+        const DRIVER: [&str; 13] = [
             "cuStreamBeginCapture_v2",
             "cuStreamEndCapture",
             "cuGraphInstantiateWithFlags",
@@ -151,8 +179,10 @@ impl<'c> Baseline<'c> {
             "cuStreamWaitEvent",
             "cuStreamIsCapturing",
             "cuCtxGetCurrent",
+            "cuMemcpyDtoHAsync_v2",
+            "cuStreamSynchronize",
         ];
-        let (api, mut driver) = (nccl::sys::load()?.api(), [null(); 11]);
+        let (api, mut driver) = (nccl::sys::load()?.api(), [null(); 13]);
         comm.stream().context().bind_to_thread()?;
         // SAFETY: cudarc keeps the driver loaded, only addresses are read, and the PTX ends with a NUL.
         let (pack, norm) = unsafe {
@@ -182,6 +212,10 @@ impl<'c> Baseline<'c> {
                 api.ncclBroadcast as _,
                 api.ncclGroupStart as _,
                 api.ncclGroupEnd as _,
+                api.ncclAllGather as _,
+                api.ncclReduceScatter as _,
+                api.ncclSend as _,
+                api.ncclRecv as _,
             ],
             markers: null(),
             driver,
@@ -279,9 +313,42 @@ impl<'c> Baseline<'c> {
         checked(unsafe { c_sum_rows(&self.rank, rows, times) })
     }
 
-    pub fn sum_rows(&self, rows: &Rows, times: usize) -> Result {
-        self.enqueue_sum_rows(rows, times)?;
-        self.wait(0)
+    /// # Safety
+    /// As [`Span::of`], and the buffers' lengths suit the collective.
+    pub unsafe fn enqueue_collective(
+        &self,
+        which: Collective,
+        [src, dst]: [&CudaView<'_, bf16>; 2],
+        times: usize,
+    ) -> Result {
+        let count = src.len().min(dst.len());
+        // SAFETY: the contract is the same.
+        checked(unsafe {
+            c_collective(&self.rank, which, address(src), address(dst), count, times)
+        })
+    }
+
+    /// # Safety
+    /// The memory has the sizes that baseline.c gives, and is otherwise as for [`Span::of`].
+    pub unsafe fn enqueue_gathering(&self, tokens: &Tokens, times: usize) -> Result {
+        // SAFETY: the contract is the same.
+        checked(unsafe { c_gather_tokens(&self.rank, tokens, times) })
+    }
+
+    /// # Safety
+    /// As [`enqueue_gathering`](Self::enqueue_gathering). No count is above the tokens'.
+    pub unsafe fn send_tokens(
+        &self,
+        tokens: &Tokens,
+        counts: &CudaView<'_, i32>,
+        times: usize,
+    ) -> Result {
+        let ranks = self.comm.size();
+        assert!(ranks <= 8 && counts.len() == 2 * ranks);
+        // SAFETY: the contract is the same.
+        self.wait(unsafe {
+            c_send_tokens(&self.rank, tokens, address(counts), ranks as c_int, times)
+        })
     }
 
     /// A graph of what `enqueue` launches.
@@ -294,6 +361,11 @@ impl<'c> Baseline<'c> {
             checked(c_end_capture(&self.rank, &mut executable))?;
         }
         Ok(Recorded(self, executable))
+    }
+
+    /// Waits for what has been enqueued.
+    pub fn synchronize(&self) -> Result {
+        self.wait(0)
     }
 
     fn wait(&self, status: c_int) -> Result {

@@ -4,6 +4,7 @@
 
 mod baseline;
 mod collectives;
+mod experts;
 mod fusion;
 mod host_time;
 mod low_latency;
@@ -26,7 +27,7 @@ const PART_VARIABLE: &str = "NCCL_COMPARE_PART";
 /// A name, a number of ranks, and the work.
 type Part = (&'static str, usize, fn() -> Result);
 
-const PARTS: [Part; 11] = [
+const PARTS: [Part; 14] = [
     ("host", 1, host_time::run),
     ("python", 1, python),
     ("waits", 2, || ranks::run(2, waits::run)),
@@ -44,6 +45,9 @@ const PARTS: [Part; 11] = [
     ("low_latency2", 2, || low_latency::run(2)),
     ("low_latency4", 4, || low_latency::run(4)),
     ("low_latency8", 8, || low_latency::run(8)),
+    ("experts2", 2, || experts::run(2)),
+    ("experts4", 4, || experts::run(4)),
+    ("experts8", 8, || experts::run(8)),
 ];
 
 fn main() -> ExitCode {

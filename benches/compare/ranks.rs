@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaSlice;
-use nccl::{Comm, CommBuilder, UniqueId};
+use half::bf16;
+use nccl::{Comm, CommBuffer, CommBuilder, MemoryKind, UniqueId};
 
 use crate::baseline::Baseline;
-use crate::timing::{self, HEADER, Row, Times};
+use crate::timing::{self, HEADER, Metric, Row, Times};
 use crate::{Result, untracked_stream};
 
 const MIN_ROUNDS: usize = 61;
@@ -107,11 +108,40 @@ impl Rank<'_> {
         Ok(self.comm.synchronize()?)
     }
 
+    pub fn report_speed(&self, work: &str, ours: &Times, against: &str, theirs: &Times) {
+        self.report(Row {
+            work,
+            ours,
+            against,
+            theirs,
+            metric: Metric::Speedup,
+            in_c: None,
+        });
+    }
+
+    /// Numbers between -1 and 1, in memory of that kind. Collective.
+    pub fn random(&self, comm: &Comm, len: usize, kind: MemoryKind) -> Result<CommBuffer<bf16>> {
+        let values = (0..len).map(|index| noise(comm.rank(), index) as i16);
+        let values = Vec::from_iter(values.map(|value| bf16::from_f32(f32::from(value) / 32768.0)));
+        self.barrier();
+        let mut buffer = comm.alloc(len, kind)?;
+        comm.stream()
+            .memcpy_htod(&values, &mut buffer.as_view_mut())?;
+        comm.synchronize()?;
+        self.barrier();
+        Ok(buffer)
+    }
+
     pub fn report(&self, row: Row<'_>) {
         if self.comm.rank() == 0 {
             println!("{row}");
         }
     }
+}
+
+pub fn noise(seed: usize, index: usize) -> usize {
+    let mixed = ((seed << 32 | index) as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as usize
 }
 
 pub fn size_name(bytes: usize) -> String {

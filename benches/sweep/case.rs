@@ -50,13 +50,17 @@ impl Case {
         }
     }
 
-    /// The code that runs it, if it is an all-reduce.
+    /// The code that runs it, if this crate has kernels for such a collective.
     pub fn path(&self, paths: &AllReducePaths) -> Option<AllReducePath> {
-        let data_type = self.variant.number.data_type();
-        let path = |op| paths.path(data_type, self.count, op);
-        (self.variant.collective == Collective::AllReduce).then(|| {
-            (self.variant.operator.and_then(Operator::plain)).map_or(AllReducePath::Nccl, path)
-        })
+        let (data_type, len) = (self.variant.number.data_type(), self.len());
+        let op = self.variant.operator.and_then(Operator::plain);
+        let path = match self.variant.collective {
+            Collective::AllReduce => op.map(|op| paths.path(data_type, len, op)),
+            Collective::ReduceScatter => op.map(|op| paths.reduce_scatter_path(data_type, len, op)),
+            Collective::AllGather => Some(paths.all_gather_path(data_type, len)),
+            _ => return None,
+        };
+        Some(path.unwrap_or(AllReducePath::Nccl))
     }
 
     /// The elements of the larger buffer.

@@ -25,6 +25,14 @@ impl Collective {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
     }
 
+    /// Whether `low_latency` has kernels for it.
+    pub fn has_own_kernels(self) -> bool {
+        matches!(
+            self,
+            Self::AllReduce | Self::AllGather | Self::ReduceScatter
+        )
+    }
+
     pub fn has_root(self) -> bool {
         matches!(
             self,

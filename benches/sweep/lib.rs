@@ -54,7 +54,12 @@ fn print_error(error: &(dyn std::error::Error + 'static)) -> u8 {
 /// Runs the sweep that the command line asks for.
 pub fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    let Err(error) = run(&Options::parse()) else {
+    let mut options = Options::parse();
+    options.low_latency |= arguments
+        .iter()
+        .filter(|it| *it != "--emulate")
+        .eq(["--bench"]);
+    let Err(error) = run(&options) else {
         return ExitCode::SUCCESS;
     };
     if let Some(nccl::Error::NoGpu | nccl::Error::NoDriver { .. }) = error.downcast_ref() {

@@ -90,7 +90,8 @@ pub struct Options {
     /// Memory: 0 or plain, 1 or registered, 2 or window. With all, say which was fastest
     #[arg(short = 'R', long = "local_register", alias = "local-register", value_name = "KIND", default_value = "0", value_parser = Choice::<Memory>::parse)]
     pub memories: Choice<Memory>,
-    /// Also time all_reduce with this crate's own kernels, to compare with NCCL's
+    /// Also time all_reduce, all_gather and reduce_scatter with this crate's own kernels, beside
+    /// NCCL's. A plain `cargo bench` does
     #[arg(long, alias = "low_latency")]
     pub low_latency: bool,
 
@@ -141,8 +142,15 @@ impl Options {
         if self.corrupt && self.checks == 0 {
             return refuse("--corrupt tries the check, which -c 0 turns off. Drop one of them");
         }
-        if self.low_latency && !self.collectives().contains(&Collective::AllReduce) {
-            return refuse("--low-latency changes only all_reduce. Name that too");
+        if self.low_latency
+            && !self
+                .collectives()
+                .into_iter()
+                .any(Collective::has_own_kernels)
+        {
+            return refuse(
+                "--low-latency changes only all_reduce, all_gather and reduce_scatter. Name one of those too",
+            );
         }
         if self.cycles == 0 && (self.json.is_some() || self.svg.is_some()) {
             return refuse("-N 0 never ends, so no file would be written. Give -N a number");

@@ -9,7 +9,6 @@ use nccl::{AllReducePath, Comm};
 use crate::barrier::ThreadBarrier;
 use crate::buffers::Memory;
 use crate::case::{Case, Place, Variant};
-use crate::collective::Collective;
 use crate::job::Job;
 use crate::machine::Machine;
 use crate::options::{Options, name};
@@ -140,7 +139,7 @@ impl<'a> Worker<'a> {
             }
             measured.push(memory);
             for (collective, variants) in &setting.plan.tables {
-                if report.is_low_latency && *collective != Collective::AllReduce {
+                if report.is_low_latency && !collective.has_own_kernels() {
                     continue;
                 }
                 report.open_table(*collective, memory)?;
@@ -180,7 +179,10 @@ impl<'a> Worker<'a> {
                 case,
                 memory,
                 is_low_latency: report.is_low_latency,
-                path: case.path(self.bench.paths()),
+                path: case.path(match memory {
+                    Memory::Window => self.bench.paths().in_windows(),
+                    _ => self.bench.paths(),
+                }),
                 out_of_place,
                 in_place,
             };

@@ -1,6 +1,7 @@
 //! Trains on a 2 × 2 mesh: the weights are sharded along one axis and replicated along the other,
 //! and each layer is gathered while the one before it computes. It checks the result against one
-//! rank that trains on the whole batch.
+//! rank that trains on the whole batch. Then it shards four ways with `reproducible`, twice and on
+//! different paths, and checks that both runs give the same bits.
 //!
 //! It starts four processes, which share the GPUs if there are fewer.
 
@@ -51,6 +52,23 @@ fn train(world: &Comm, mesh: &Mesh) -> Result<(Vec<CudaSlice<f32>>, Vec<f32>)> {
     Ok((shards, losses))
 }
 
+/// Returns the bits of this rank's weights.
+fn train_reproducibly(world: &Comm, low_latency: bool) -> Result<Vec<u32>> {
+    let options = Comm::builder().reproducible(true).low_latency(low_latency);
+    let comm = options.split(world, Some(0), 0)?.ok_or("no communicator")?;
+    let (shards, _) = train(&comm, &comm.mesh(&[("replica", 1), ("shard", 4)])?)?;
+    let mut bits = Vec::new();
+    for shard in &shards {
+        bits.extend(
+            comm.stream()
+                .clone_dtoh(shard)?
+                .into_iter()
+                .map(f32::to_bits),
+        );
+    }
+    Ok(bits)
+}
+
 fn train_and_check(world: Comm) -> Result {
     let mesh = world.mesh(&[("replica", 2), ("shard", 2)])?;
     let (shards, losses) = train(&world, &mesh)?;
@@ -75,8 +93,12 @@ fn train_and_check(world: Comm) -> Result {
     if last > first / 2.0 {
         return Err(format!("rank {rank}: the loss only went from {first} to {last}").into());
     }
+    if train_reproducibly(&world, true)? != train_reproducibly(&world, false)? {
+        return Err(format!("rank {rank}: two reproducible runs differ").into());
+    }
     println!(
-        "rank {rank} of 4: loss {first:.4} to {last:.4}, and its shards match one rank's weights"
+        "rank {rank} of 4: loss {first:.4} to {last:.4}, its shards match one rank's weights, and \
+         two reproducible runs have the same bits"
     );
     Ok(())
 }

@@ -61,6 +61,7 @@ cfg_if::cfg_if! {
         mod create;
         mod diagnostics;
         mod enqueue;
+        mod experts;
         mod feature;
         mod ffi;
         mod fusion;
@@ -88,10 +89,11 @@ cfg_if::cfg_if! {
             NvlsHostMode, connect, connect_with, group,
         };
         pub use create::Mesh;
+        pub use experts::{ExpertShape, Experts, ExpertsMut, Grouped, Received};
         pub use ffi::cuda::device_count;
         pub use ffi::nccl::version;
         pub use fusion::Bucket;
-        pub use graph::{Graph, GraphBuffers, Recorder};
+        pub use graph::{Graph, GraphBuffers, Recorder, SharedBuffers, SharedBuffersGuard};
         pub use memory::{CommBuffer, MemoryKind, RegisteredMemory};
         pub use operations::{
             AllGather, AllGatherUneven, AllReduce, AllToAll, AllToAllUneven, Barrier,

@@ -18,6 +18,7 @@
 
 #define __device__
 #define __global__
+#define __host__
 #define __noinline__
 #define __launch_bounds__(...)
 #define NCCL_RS_PRIMITIVES

@@ -22,7 +22,7 @@ struct Buffers {
     unsigned* errors;
 };
 
-__device__ inline unsigned mix(unsigned a, unsigned b) {
+__host__ __device__ inline unsigned mix(unsigned a, unsigned b) {
     unsigned bits = (a + 1) * 0x9e3779b9u ^ b;
     bits = (bits ^ bits >> 16) * 0x85ebca6bu;
     bits = (bits ^ bits >> 13) * 0xc2b2ae35u;

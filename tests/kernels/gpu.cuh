@@ -49,13 +49,14 @@ inline void name_inbox(unsigned, const char*, size_t) {}
 
 struct Call;
 struct Parts;
+struct Transfer;
 
 template <typename Function, typename... Arguments>
 void launch(unsigned rank, Function kernel, unsigned blocks, unsigned threads, Arguments... arguments) {
     cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
     // As in the library, only the kernels that reach the peers start early.
-    const unsigned is_early = ((std::is_same_v<Arguments, Call> || std::is_same_v<Arguments, Parts>) || ...);
+    const unsigned is_early = ((std::is_same_v<Arguments, Call> || std::is_same_v<Arguments, Parts> || std::is_same_v<Arguments, Transfer>) || ...);
     const cudaLaunchConfig_t config{blocks, threads, 0, streams[rank], &early, is_early};
     require(cudaLaunchKernelEx(&config, kernel, arguments...));
 }

@@ -20,14 +20,17 @@
 #endif
 
 // The protections, which some scenarios take away.
-enum Protection { NONE, HALVES, WIPES, SLOTS_FOR_THE_LAG, FIRST_FLAG, LAST_FLAG };
+enum Protection { NONE, HALVES, WIPES, SLOTS_FOR_THE_LAG, FIRST_FLAG, LAST_FLAG, EXTRA_FLAG, COMBINES_WAIT };
 DEVICE_VARIABLE Protection lacking = NONE;
 #define NCCL_RS_HAS(protection) (lacking != protection)
 #define NCCL_RS_STALL stall
 
+#include "../../nccl/src/experts/kernels/local.cu"
+#include "../../nccl/src/experts/kernels/peer.cu"
 #include "../../nccl/src/peer/kernels/local.cu"
 #include "../../nccl/src/peer/kernels/peer.cu"
 #include "collectives.cuh"
+#include "experts.cuh"
 
 const struct {
     const char* name;
@@ -77,12 +80,19 @@ int main(int count, char** arguments) {
             report(std::string("random ") + mix.name + " through pinned memory", ranks, World(ranks, true).random_calls(share, mix.paths));
 #endif
         }
+        report("random dispatches and combines", ranks, Layers(ranks).random_steps(share));
+#ifdef __CUDACC__
+        report("random dispatches and combines through pinned memory", ranks, Layers(ranks, true).random_steps(share));
+#endif
     }
     report("the epoch wraps", 3, World(3).wrap());
     report("the flags pass 32 bits", 3, World(3).flags_pass_32_bits());
     const char* names[PATHS] = {"one-shot", "two-shot", "one-shot on parts", "the pipeline", "the direct kernel"};
     for (unsigned path = 0; path < PATHS; ++path)
         report(std::string(names[path]) + " names the missing rank, and an abort ends it", 3, names_the_missing_rank(Path(path)));
+    Layers layers(3);
+    layers.step(2, false);
+    report("a dispatch names the missing rank, and an abort ends it and its combine", 3, layers.names_the_missing_rank());
     World world(3);
     report("local sums", 3,
            world.local_sum<F32>(nccl_rs_sum_f32) && world.local_sum<F16>(nccl_rs_sum_f16) && world.local_sum<Bf16>(nccl_rs_sum_bf16));
@@ -95,6 +105,9 @@ int main(int count, char** arguments) {
     fails_without(SLOTS_FOR_THE_LAG, "with too few slots, pipelined calls fail", random({PIPELINED}));
     fails_without(FIRST_FLAG, "without the first flag, direct calls fail", random({DIRECT}));
     fails_without(LAST_FLAG, "without the last flag, direct calls fail", random({DIRECT}));
+    fails_without(EXTRA_FLAG, "without the flag after a dropped dispatch, the next fails", [&] { return Layers(2).random_steps(4 * calls); });
+    fails_without(COMBINES_WAIT, "if a combine of no tokens awaits nobody, the next dispatch fails",
+                  [&] { return Layers(2).random_steps(4 * calls, false); });
     fails_without(WIPES, "without the wipe, a wrap fails", [] { return World(2).wrap(); });
 #ifndef __CUDACC__
     cpu::releases = false;

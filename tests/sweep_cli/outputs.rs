@@ -149,6 +149,20 @@ fn low_latency_runs_beside_nccl() -> Result {
             r#"false "NCCL", false "NCCL", false null, false null, true "two-shot", true "NCCL""#
         );
     }
+    let halves = Sweep::new("all_gather reduce_scatter --low-latency -b 1k -e 1k -R plain,window")?;
+    let (json, printed) = json(halves.env("NCCL_RS_FORCE_PATH", "direct"))?;
+    let paths = Vec::from_iter(list(&json["results"])[4..].iter().map(|row| &row["path"]));
+    assert_eq!(paths, ["pipelined", "pipelined", "direct", "direct"]);
+    let last = printed
+        .has_right_rows(8)
+        .out
+        .lines()
+        .last()
+        .unwrap_or_default();
+    assert!(
+        last.contains(" direct ") && last.ends_with("x the speed, right"),
+        "{last}"
+    );
     Sweep::new("reduce --low-latency")?.refuses("only all_reduce")
 }
 

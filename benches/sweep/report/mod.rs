@@ -166,8 +166,8 @@ impl<'a> Report<'a> {
             plan,
             ..
         } = setting;
-        let runs = |&collective: &_| {
-            1 + usize::from(options.low_latency && collective == Collective::AllReduce)
+        let runs = |collective: &Collective| {
+            1 + usize::from(options.low_latency && collective.has_own_kernels())
         };
         let tables = plan.tables.iter();
         let variants: usize = tables
@@ -251,6 +251,7 @@ impl<'a> Report<'a> {
             return Ok(());
         };
         self.print(|| text::fastest_memory(&memory_rankings(&self.rows)))?;
+        self.print(|| text::beside_nccl(&self.rows))?;
         let write = |path: &Path, text: String| {
             fs::write(path, text).map_err(|error| unwritable(path, &error))
         };

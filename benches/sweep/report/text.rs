@@ -1,5 +1,7 @@
 //! The tables, in nccl-tests' columns. Every line that is not a row starts with `#`.
 
+use nccl::AllReducePath;
+
 use super::{Row, Setting, mean_bus_bandwidth};
 use crate::buffers::Memory;
 use crate::collective::Collective;
@@ -185,6 +187,46 @@ pub fn fastest_memory(memory_rankings: &[Vec<&Row>]) -> String {
             );
             text += &line('#', case_cells(ranking[0]).into_iter().chain([summary]));
         }
+    }
+    text
+}
+
+/// Each row that ran in this crate's kernels, beside the same in NCCL's.
+pub fn beside_nccl(rows: &[Row]) -> String {
+    let (plain, ours) = rows.split_at(rows.partition_point(|row| !row.is_low_latency));
+    let mut text = String::new();
+    for table in ours.chunk_by(|a, b| {
+        (a.case.variant.collective, a.memory) == (b.case.variant.collective, b.memory)
+    }) {
+        let (collective, memory) = (
+            name(table[0].case.variant.collective),
+            name(table[0].memory),
+        );
+        let describe = |row: &Row| {
+            let path = row.path.filter(|path| *path != AllReducePath::Nccl)?;
+            let theirs = plain
+                .iter()
+                .find(|it| (it.case, it.memory) == (row.case, row.memory))?;
+            let [time, theirs] = [row, theirs].map(|row| row.figures(row.out_of_place).time);
+            let verdict = match row.out_of_place.wrong.map(|_| row.wrong()) {
+                None => "not checked",
+                Some(0) => "right",
+                Some(_) => "WRONG",
+            };
+            let summary = format!(
+                "{path:9} {time:9.2} us, NCCL {theirs:9.2} us: {:5.2}x the speed, {verdict}",
+                theirs / time
+            );
+            Some(line('#', case_cells(row).into_iter().chain([summary])))
+        };
+        let lines = String::from_iter(table.iter().filter_map(describe));
+        text += &format!(
+            "#\n# low_latency beside NCCL for {collective} in {memory} memory, out of place\n"
+        );
+        text += &match lines.is_empty() {
+            true => "# NCCL ran every size\n".into(),
+            false => line('#', ["size", "count", "type", "redop", "root", "path"]) + &lines,
+        };
     }
     text
 }

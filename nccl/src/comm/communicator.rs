@@ -332,15 +332,20 @@ impl Comm {
     #[inline]
     #[track_caller]
     pub(crate) fn submit(&self, call: &mut AnyCall<'_>) -> Result<()> {
-        let caller = self.caller.unwrap_or(Location::caller());
-        enqueue(&mut [Entry::of(&self.target, call, caller)])
+        enqueue(&mut [Entry::of(&self.target, call, self.caller())])
+    }
+
+    /// Where the program made the call.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn caller(&self) -> &'static Location<'static> {
+        self.caller.unwrap_or(Location::caller())
     }
 
     /// Opens a call that takes several steps.
     #[track_caller]
     pub(crate) fn begin(&self, signature: Signature) -> Result<Exchange<'_>> {
-        let caller = self.caller.unwrap_or(Location::caller());
-        Exchange::begin(&self.target, &signature, caller)
+        Exchange::begin(&self.target, &signature, self.caller())
     }
 
     /// Waits for all of the communicator's calls so far, and all else on this handle's stream.

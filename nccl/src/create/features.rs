@@ -8,6 +8,7 @@ use nccl_sys::Library;
 use crate::comm::Comm;
 use crate::diagnostics::checking::Checking;
 use crate::diagnostics::profile::Profile;
+use crate::experts::BadIds;
 use crate::feature::{Feature, Features};
 use crate::ffi::cuda::DriverResult;
 use crate::fusion::Fusion;
@@ -27,9 +28,7 @@ pub(super) fn load(
     context: &Arc<CudaContext>,
     workarounds: Workarounds,
 ) -> DriverResult<()> {
-    if settings.sums.low_latency {
-        words::reserve(context)?;
-    }
+    words::reserve(context)?;
     Memory::new(context, workarounds)?;
     peer::load(settings.sums, library, context)
 }
@@ -43,7 +42,11 @@ pub(super) fn attach(state: &mut CommState, graphs: Graphs, peer: Arc<Peer>) -> 
     if settings.check {
         all.push(Arc::new(Checking));
     }
-    all.extend([Arc::new(Fusion::default()) as _, peer as _]);
+    all.extend([
+        Arc::new(Fusion::default()) as _,
+        peer as _,
+        Arc::new(BadIds::default()) as _,
+    ]);
     // Last, so that it times none of the others' waits.
     if let Some(dir) = &settings.profile_dir {
         all.push(Arc::new(Profile::new(dir, state)?));

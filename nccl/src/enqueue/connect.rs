@@ -91,7 +91,7 @@ fn for_each_end(entry: &Entry<'_, '_>, mut add: impl FnMut(End)) {
     let all = 0..state.size;
     match (signature.kind, signature.peers) {
         _ if signature.is_empty() => {}
-        (Kind::AllToAll, _) => all
+        (Kind::AllToAll | Kind::CombineInMessages, _) => all
             .flat_map(|peer| [(peer, true), (peer, false)])
             .for_each(add),
         (Kind::AllToAllUneven, _) => {

@@ -83,6 +83,11 @@ pub(crate) trait Feature: Any + Send + Sync {
         None
     }
 
+    /// Bad input that one of its kernels has found. It fails the communicator.
+    fn fault(&self) -> Option<String> {
+        None
+    }
+
     /// A line for the diagnosis of a timeout.
     fn explain(&self) -> Option<String> {
         None

@@ -76,6 +76,23 @@ pub(crate) fn without_wait(ptx: &str) -> String {
     (ptx.replace(AWAIT_LAST_KERNEL, "")).replace(&header("7.8", 90), &header("7.0", 80))
 }
 
+/// That none of the `count` kernels touches memory before its wait.
+#[cfg(test)]
+pub(crate) fn assert_all_wait(ptx: &str, count: usize) {
+    let kernels = Vec::from_iter(ptx.split(".entry ").skip(1));
+    assert_eq!(kernels.len(), count);
+    for kernel in kernels {
+        let (before, after) = kernel.split_once(AWAIT_LAST_KERNEL).unwrap();
+        for line in before.lines().map(str::trim) {
+            let is_access = line.starts_with("ld.") || line.starts_with("st.");
+            assert!(!is_access || line.starts_with("ld.param"), "{line}");
+            assert!(!line.contains("bra"), "{line}");
+        }
+        // The assembler may move these ahead of the wait.
+        assert!(!after.contains("ld.global.nc"));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use cudarc::driver::sys;

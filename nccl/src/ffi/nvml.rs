@@ -12,7 +12,7 @@ type Device = *mut c_void;
 const CAPABILITY_NVLINK: u32 = 2;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Link {
+pub(crate) enum Connection {
     NvLink,
     /// Of PCIe.
     OneSwitch,
@@ -56,21 +56,21 @@ impl Nvml {
     }
 
     /// Between two different GPUs, by their PCI addresses.
-    pub(crate) fn link(&self, one: [i32; 3], other: [i32; 3]) -> Result<Link, String> {
+    pub(crate) fn link(&self, one: [i32; 3], other: [i32; 3]) -> Result<Connection, String> {
         let (one, other, mut answer) = (self.device(one)?, self.device(other)?, 0);
         // SAFETY: those are the functions' types, the handles are NVML's, and `answer` is there to write to.
         unsafe {
             let asked = call!(self, nvmlDeviceGetP2PStatus(one => Device, other => Device, CAPABILITY_NVLINK => u32, &mut answer => *mut u32));
             if asked.is_ok() && answer == 0 {
-                return Ok(Link::NvLink);
+                return Ok(Connection::NvLink);
             }
             call!(self, nvmlDeviceGetTopologyCommonAncestor(one => Device, other => Device, &mut answer => *mut u32))?;
         }
         Ok(match answer {
-            ..=10 => Link::OneSwitch,
-            11..=20 => Link::Switches,
-            21..=40 => Link::OneNumaNode,
-            _ => Link::NumaNodes,
+            ..=10 => Connection::OneSwitch,
+            11..=20 => Connection::Switches,
+            21..=40 => Connection::OneNumaNode,
+            _ => Connection::NumaNodes,
         })
     }
 }

@@ -1,14 +1,18 @@
 //! What a graph can own.
 
-use cudarc::driver::{CudaSlice, CudaViewMut};
+use std::sync::Arc;
 
+use cudarc::driver::{CudaSlice, CudaStream, CudaViewMut};
+
+use crate::experts::{Experts, ExpertsMut};
+use crate::ffi::cuda::prepare_free;
 use crate::fusion::Bucket;
 use crate::memory::CommBuffer;
-use crate::types::buffer::{OperandList, Writable};
+use crate::types::buffer::{Operand, OperandList, Writable};
 use crate::types::element::Element;
 
-/// The buffers of a [`Graph`](crate::Graph): a `CudaSlice`, a [`CommBuffer`], a [`Bucket`], or a
-/// `Vec` or tuple of those. Sealed.
+/// The buffers of a [`Graph`](crate::Graph): a `CudaSlice`, a [`CommBuffer`], a [`Bucket`], [`Experts`],
+/// [`SharedBuffers`](crate::SharedBuffers), or a `Vec` or tuple of those. Sealed.
 pub trait GraphBuffers: ListBuffers + 'static {
     /// The same shape, with a `CudaViewMut` for each buffer. A `&mut` would let it be replaced.
     type ViewsMut<'a>;
@@ -18,13 +22,52 @@ pub trait GraphBuffers: ListBuffers + 'static {
 }
 
 pub trait ListBuffers {
-    fn list<'a>(&'a mut self, outputs: &mut OperandList<'a>);
+    fn list<'a>(&'a mut self, listed: &mut Listed<'a>);
 }
 
-pub(super) fn outputs(buffers: &mut impl ListBuffers) -> OperandList<'_> {
-    let mut outputs = OperandList::new();
-    buffers.list(&mut outputs);
-    outputs
+/// Anything that must be kept.
+pub(super) trait Held {}
+
+impl<T> Held for T {}
+
+#[derive(Default)]
+pub struct Listed<'a> {
+    pub(super) outputs: OperandList<'a>,
+    /// The locks of shared buffers. They are dropped after the outputs.
+    pub(super) locks: Vec<Box<dyn Held + 'a>>,
+    /// Some shared buffers were locked already, and are missing.
+    pub(super) is_incomplete: bool,
+}
+
+pub(super) fn list(buffers: &mut impl ListBuffers) -> Listed<'_> {
+    let mut listed = Listed::default();
+    buffers.list(&mut listed);
+    listed
+}
+
+/// Dropped just before the buffers, which lets that happen on any thread.
+pub(super) struct BufferStreams(Vec<Arc<CudaStream>>);
+
+impl BufferStreams {
+    pub(super) fn of(buffers: &mut impl ListBuffers) -> Self {
+        let mut streams = Vec::from_iter(
+            list(buffers)
+                .outputs
+                .iter()
+                .filter_map(Operand::stream)
+                .cloned(),
+        );
+        streams.dedup();
+        Self(streams)
+    }
+}
+
+impl Drop for BufferStreams {
+    fn drop(&mut self) {
+        for stream in &self.0 {
+            stream.context().record_err(prepare_free(stream));
+        }
+    }
 }
 
 macro_rules! single_buffers {
@@ -38,14 +81,28 @@ macro_rules! single_buffers {
         }
 
         impl<T: Element> ListBuffers for $buffer<T> {
-            fn list<'a>(&'a mut self, outputs: &mut OperandList<'a>) {
-                outputs.push(self.output());
+            fn list<'a>(&'a mut self, listed: &mut Listed<'a>) {
+                listed.outputs.push(self.output());
             }
         }
     )*};
 }
 
 single_buffers!(CudaSlice, CommBuffer, Bucket);
+
+impl<T: Element> GraphBuffers for Experts<T> {
+    type ViewsMut<'a> = ExpertsMut<'a, T>;
+
+    fn views_mut(&mut self) -> ExpertsMut<'_, T> {
+        self.view_mut()
+    }
+}
+
+impl<T: Element> ListBuffers for Experts<T> {
+    fn list<'a>(&'a mut self, listed: &mut Listed<'a>) {
+        listed.outputs.push(self.memory());
+    }
+}
 
 impl<B: GraphBuffers> GraphBuffers for Vec<B> {
     type ViewsMut<'a> = Vec<B::ViewsMut<'a>>;
@@ -56,8 +113,8 @@ impl<B: GraphBuffers> GraphBuffers for Vec<B> {
 }
 
 impl<B: GraphBuffers> ListBuffers for Vec<B> {
-    fn list<'a>(&'a mut self, outputs: &mut OperandList<'a>) {
-        self.iter_mut().for_each(|buffers| buffers.list(outputs));
+    fn list<'a>(&'a mut self, listed: &mut Listed<'a>) {
+        self.iter_mut().for_each(|buffers| buffers.list(listed));
     }
 }
 
@@ -72,8 +129,8 @@ macro_rules! tuples {
         }
 
         impl<$($member: GraphBuffers),+> ListBuffers for ($($member,)+) {
-            fn list<'a>(&'a mut self, outputs: &mut OperandList<'a>) {
-                $(self.$index.list(outputs);)+
+            fn list<'a>(&'a mut self, listed: &mut Listed<'a>) {
+                $(self.$index.list(listed);)+
             }
         }
     )*};

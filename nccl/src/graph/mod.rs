@@ -9,8 +9,10 @@ mod kept;
 mod recorder;
 mod recording;
 mod replay;
+mod shared;
 
 pub use buffers::GraphBuffers;
 pub(crate) use feature::Graphs;
 pub use recorder::Recorder;
 pub use replay::Graph;
+pub use shared::{SharedBuffers, SharedBuffersGuard};

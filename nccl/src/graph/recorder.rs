@@ -53,15 +53,18 @@ impl Recorder {
     /// The graph keeps `other` alive. Its replays count as calls on both communicators, and a wait
     /// on either vouches for a whole replay.
     ///
-    /// ```no_run
-    /// # use nccl::{Comm, Graph, ReduceOp::Sum, cudarc::driver::CudaSlice};
-    /// # fn example(tensor: &Comm, experts: &Comm, x: CudaSlice<f32>) -> nccl::Result<()> {
-    /// let mut graph = Graph::new(tensor, x);
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(4).unwrap(); spawn_threads(|comm| {
+    /// let mesh = comm.mesh(&[("dp", 2), ("tp", 2)])?; // four ranks
+    /// let mut graph = Graph::new(&mesh["tp"], comm.stream().clone_htod(&[1])?);
     /// graph.record(|recorder, mut x| {
-    ///     recorder.all_reduce_in_place(&mut x, Sum)?;
-    ///     recorder.with(experts).all_to_all_in_place(&mut x)
-    /// })
-    /// # }
+    ///     recorder.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+    ///     recorder.with(&mesh["dp"]).all_reduce_in_place(&mut x, ReduceOp::Sum)
+    /// })?;
+    /// graph.replay()?;
+    /// mesh["tp"].synchronize()?;
+    /// assert_eq!(comm.stream().clone_dtoh(graph.buffers())?, [4]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     #[must_use = "this records nothing: make the calls on the recorder that it returns"]
     pub fn with(&self, other: &Comm) -> Self {

@@ -4,12 +4,11 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::CudaStream;
-
-use super::buffers::{GraphBuffers, outputs};
+use super::buffers::{BufferStreams, GraphBuffers, list};
 use super::feature::{GraphSlot, Graphs};
 use super::recorder::Recorder;
 use super::recording::{span_of, with_recording};
+use super::shared::in_use;
 use crate::comm::Comm;
 use crate::control::{Call, LaneId};
 use crate::enqueue::check::check_eager_target;
@@ -37,23 +36,22 @@ const REPLAY: &str = Kind::Replay.name();
 /// reach freed memory. Replays have the communicator's deadline, and go on the stream of the handle
 /// that the graph was made from.
 ///
-/// ```no_run
-/// use nccl::{Comm, Graph, MemoryKind, ReduceOp};
-///
-/// # fn example(comm: &Comm) -> nccl::Result<()> {
-/// let x = comm.alloc::<f32>(4, MemoryKind::Window)?;
-/// let all = comm.alloc::<f32>(4 * comm.size(), MemoryKind::Window)?;
-/// let mut graph = Graph::new(comm, (x, all));
+/// ```
+/// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+/// let x = comm.alloc::<f32>(1, MemoryKind::Window)?;
+/// let all = comm.alloc::<f32>(comm.size(), MemoryKind::Window)?;
+/// let mut graph = Graph::new(&comm, (x, all));
 /// graph.record(|recorder, (mut x, mut all)| {
 ///     recorder.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
 ///     recorder.all_gather(&x, &mut all)
 /// })?;
-/// for step in 0..100 {
-///     comm.stream().memcpy_htod(&[step as f32; 4], &mut graph.views_mut().0)?;
+/// for step in 1..=3 {
+///     comm.stream().memcpy_htod(&[step as f32], &mut graph.views_mut().0)?;
 ///     graph.replay()?;
 /// }
-/// comm.synchronize()
-/// # }
+/// comm.synchronize()?;
+/// assert_eq!(comm.stream().clone_dtoh(&graph.buffers().1.as_view())?, [6.0, 6.0]);
+/// # comm.synchronize() }).unwrap();
 /// ```
 pub struct Graph<B> {
     // Dropped in this order, since NCCL's teardown waits for the graph.
@@ -61,17 +59,6 @@ pub struct Graph<B> {
     streams: BufferStreams,
     buffers: B,
     comm: Comm,
-}
-
-/// Dropped just before the buffers, which lets that happen on any thread.
-struct BufferStreams(Vec<Arc<CudaStream>>);
-
-impl Drop for BufferStreams {
-    fn drop(&mut self) {
-        for stream in &self.0 {
-            stream.context().record_err(cuda::prepare_free(stream));
-        }
-    }
 }
 
 struct Recorded {
@@ -141,16 +128,9 @@ impl Enqueue for GraphSlot {
 impl<B: GraphBuffers> Graph<B> {
     /// A graph that owns `buffers` and has recorded nothing yet.
     pub fn new(comm: &Comm, mut buffers: B) -> Self {
-        let mut streams = Vec::from_iter(
-            outputs(&mut buffers)
-                .iter()
-                .filter_map(Operand::stream)
-                .cloned(),
-        );
-        streams.dedup();
         Self {
             recorded: None,
-            streams: BufferStreams(streams),
+            streams: BufferStreams::of(&mut buffers),
             buffers,
             comm: comm.clone(),
         }
@@ -169,10 +149,13 @@ impl<B: GraphBuffers> Graph<B> {
         let state = &self.comm.target.state;
         let failed = |error| state.origin(RECORD).cuda(error);
         check_eager_target(&self.comm.target, RECORD)?;
-        let (owned, validator) = (outputs(&mut self.buffers), state.validator(Kind::Record));
-        (owned.iter()).try_for_each(|buffer| validator.buffer("buffers", buffer, None))?;
+        let (owned, validator) = (list(&mut self.buffers), state.validator(Kind::Record));
+        if owned.is_incomplete {
+            return Err(in_use(state.origin(RECORD)));
+        }
+        (owned.outputs.iter()).try_for_each(|buffer| validator.buffer("buffers", buffer, None))?;
         let stream = PrivateStream::new().map_err(failed)?;
-        let spans = Vec::from_iter(owned.iter().map(span_of));
+        let spans = Vec::from_iter(owned.outputs.iter().map(span_of));
         drop(owned);
         let (recorder, executable) =
             with_recording(stream, spans, self.comm.target.has_deadline, |recording| {
@@ -224,8 +207,11 @@ impl<B: GraphBuffers> Graph<B> {
             return Err(origin.invalid("nothing is recorded. Call `record` first"));
         };
         check_eager_target(target, REPLAY)?;
-        let buffers = &mut outputs(&mut self.buffers);
-        let own = members[0].entry(buffers, &**slot, location);
+        let mut buffers = list(&mut self.buffers);
+        if buffers.is_incomplete {
+            return Err(in_use(target.state.origin(REPLAY)));
+        }
+        let own = members[0].entry(&mut buffers.outputs, &**slot, location);
         if members.len() == 1 {
             return enqueue(&mut [own]);
         }

@@ -160,6 +160,10 @@ impl<T> CommBuffer<T> {
         self.slice.as_view_mut()
     }
 
+    pub(crate) fn slice(&self, range: Range<usize>) -> CudaView<'_, T> {
+        self.slice.slice(range)
+    }
+
     pub(crate) fn slice_mut(&mut self, range: Range<usize>) -> CudaViewMut<'_, T> {
         self.slice.slice_mut(range)
     }

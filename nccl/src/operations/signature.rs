@@ -37,9 +37,14 @@ kinds! {
     Broadcast "broadcast",
     BroadcastBytes "broadcast_bytes",
     BroadcastFused "broadcast_fused",
+    Combine "combine",
+    CombineInMessages "combine",
     Comparison "comparing_calls",
     Connect "connect",
+    Dispatch "dispatch",
+    Experts "experts",
     Gather "gather",
+    GroupRows "group_rows",
     Grow "grow",
     LowLatency "low_latency",
     Mesh "mesh",
@@ -123,7 +128,11 @@ impl Signature {
     pub(crate) fn is_made_of_messages(&self) -> bool {
         matches!(
             self.kind,
-            Kind::Gather | Kind::Scatter | Kind::AllToAll | Kind::AllToAllUneven
+            Kind::Gather
+                | Kind::Scatter
+                | Kind::AllToAll
+                | Kind::AllToAllUneven
+                | Kind::CombineInMessages
         )
     }
 

@@ -1,7 +1,7 @@
 //! Whether NCCL would let two GPUs write to each other's memory. Its windows ignore how far apart they
 //! are, and it does not tell, so this applies its rule to what NVML says.
 
-use crate::ffi::nvml::{Link, Nvml};
+use crate::ffi::nvml::{Connection, Nvml};
 use crate::workarounds::variables::Variables;
 
 /// NCCL's names, from near to far.
@@ -12,13 +12,13 @@ const LEVELS: [&str; 10] = [
 /// What the numbers from 0 stand for in `NCCL_P2P_LEVEL`.
 const NUMBERED_LEVELS: [&str; 5] = ["LOC", "PIX", "PXB", "PHB", "SYS"];
 
-fn name(link: Link) -> &'static str {
+fn name(link: Connection) -> &'static str {
     match link {
-        Link::NvLink => "NVL",
-        Link::OneSwitch => "PIX",
-        Link::Switches => "PXB",
-        Link::OneNumaNode => "PHB",
-        Link::NumaNodes => "SYS",
+        Connection::NvLink => "NVL",
+        Connection::OneSwitch => "PIX",
+        Connection::Switches => "PXB",
+        Connection::OneNumaNode => "PHB",
+        Connection::NumaNodes => "SYS",
     }
 }
 

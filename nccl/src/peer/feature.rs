@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::CudaContext;
 use once_cell::sync::OnceCell;
 
+use super::inboxes::Peers;
 use super::launcher::{Launcher, PartsCall};
 use super::local::{LocalKernels, Rows};
 use super::order::Order;
@@ -97,6 +98,18 @@ impl Peer {
         }
         // SAFETY: the contract is the same.
         unsafe { self.launcher().parts(path, &call, stream) }
+    }
+
+    /// For kernels of other features on a zeroed `window`, which starts with their counters and has less
+    /// than 4 GiB: how they find the peers, where they reach the window, and their most blocks. All ranks
+    /// get one, or none.
+    pub(crate) fn reach(&self, window: Span) -> Option<(Peers, u64, usize)> {
+        let (mapped, launcher) = (self.windows.find(window)??, self.launcher.get()?);
+        Some((
+            launcher.inboxes.peers(mapped, 0, 0),
+            mapped.address,
+            launcher.blocks,
+        ))
     }
 
     pub(super) fn launcher(&self) -> &Launcher {

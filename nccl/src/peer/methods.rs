@@ -1,4 +1,4 @@
-//! The options, the query and the operation of this crate's own all-reduce.
+//! The options, the query and the operation of this crate's own kernels.
 
 use super::norm::AllReduceAddRmsNorm;
 use crate::comm::{Comm, CommBuilder};
@@ -6,13 +6,14 @@ use crate::types::buffer::{Buffer, BufferMut};
 use crate::types::error::Result;
 use crate::types::paths::{AllReducePath, AllReducePaths};
 
-/// This crate's own all-reduce. All ranks must be this crate's, and choose alike.
+/// This crate's own kernels. All ranks must be this crate's, and choose alike.
 impl CommBuilder {
-    /// Whether small sums of f32, f16 and bf16 run in this crate's kernel, where that is faster.
+    /// Whether all-gathers, and sums and reduce-scatters of f32, f16 and bf16, run in this crate's
+    /// kernels where that is faster. [`Experts`](crate::Experts) then use those too.
     ///
-    /// It needs 2 to 8 ranks on one host, Ampere and NCCL 2.29.2. The ranks test the kernel and time
-    /// it as they make the communicator, and otherwise all use NCCL:
-    /// [`Comm::all_reduce_paths`] tells. It takes 34 MiB of each GPU.
+    /// It needs 2 to 8 ranks on one host, Ampere and NCCL 2.29.2. The ranks test the kernels and time
+    /// them as they make the communicator, and otherwise all use NCCL:
+    /// [`Comm::all_reduce_paths`] tells. It takes 50 MiB of each GPU.
     ///
     /// The default is `NCCL_RS_LOW_LATENCY`, or else on only with
     /// [`reproducible`](Self::reproducible) or [`force_path`](Self::force_path).
@@ -33,8 +34,9 @@ impl CommBuilder {
         self
     }
 
-    /// Takes one of this crate's kernels for every size that it can hold, without timing it. The
-    /// other paths turn [`low_latency`](Self::low_latency) off. It is meant for tests.
+    /// Takes one of this crate's kernels for every size that it can hold, without timing it. `Direct`
+    /// is for windows, and pipelines the rest. `Nccl` and `Ordered` turn [`low_latency`](Self::low_latency) off.
+    /// It is meant for tests.
     ///
     /// The default is `NCCL_RS_FORCE_PATH`, or else none.
     pub fn force_path(mut self, path: AllReducePath) -> Self {
@@ -44,15 +46,17 @@ impl CommBuilder {
 }
 
 impl Comm {
-    /// Which all-reduces run in this crate's kernels, or why none does.
+    /// Which all-reduces, reduce-scatters and all-gathers run in this crate's kernels, or why none does.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example() -> Result<()> {
-    /// let comm = Comm::builder().low_latency(true).from_env()?;
-    /// let paths = comm.all_reduce_paths();
-    /// println!("{paths}");
-    /// let path = paths.path(DataType::Bf16, 4096, ReduceOp::Sum);
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap();
+    /// Comm::builder().reproducible(true).spawn_threads(|comm| {
+    ///     let paths = comm.all_reduce_paths();
+    ///     println!("{paths}");
+    ///     assert_eq!(paths.path(DataType::Bf16, 1 << 28, ReduceOp::Sum), AllReducePath::Pipelined);
+    ///     comm.synchronize()
+    /// })
+    /// # .unwrap();
     /// ```
     pub fn all_reduce_paths(&self) -> &AllReducePaths {
         self.target.state.kernels.paths()
@@ -65,13 +69,16 @@ impl Comm {
     /// [`low_latency`](CommBuilder::low_latency) applies it is one kernel, and otherwise an
     /// all-reduce and a norm kernel. Each rank needs the same row length.
     ///
-    /// ```no_run
-    /// # use nccl::*; fn example(comm: &Comm) -> Result<()> {
-    /// let mut x = comm.stream().alloc_zeros::<f32>(2 * 4096)?;
-    /// let mut residual = comm.stream().alloc_zeros::<f32>(2 * 4096)?;
-    /// let weight = comm.stream().clone_htod(&[1.0; 4096])?;
-    /// comm.all_reduce_add_rms_norm(&mut x, &mut residual, &weight, 1e-5)?;
-    /// # Ok(()) }
+    /// ```
+    /// # use nccl::*; nccl_emulator::install(2).unwrap(); spawn_threads(|comm| {
+    /// let stream = comm.stream();
+    /// let (mut x, mut residual) = (stream.clone_htod(&[1.0_f32, -1.0])?, stream.clone_htod(&[2.0, -2.0])?);
+    /// let weight = stream.clone_htod(&[1.0, 10.0])?;
+    /// comm.all_reduce_add_rms_norm(&mut x, &mut residual, &weight, 0.0)?;
+    /// comm.synchronize()?;
+    /// assert_eq!(stream.clone_dtoh(&residual)?, [4.0, -4.0]);
+    /// assert_eq!(stream.clone_dtoh(&x)?, [1.0, -10.0]);
+    /// # comm.synchronize() }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -24,5 +24,7 @@ mod trial;
 mod windows;
 
 pub(crate) use feature::Peer;
+pub(crate) use inboxes::{COUNTERS_BYTES, Peers};
+pub(crate) use launcher::{WARP, type_number};
 pub use norm::AllReduceAddRmsNorm;
 pub(crate) use set_up::{load, set_up};

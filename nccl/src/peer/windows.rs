@@ -75,8 +75,14 @@ impl Windows {
     /// The kernels on the windows that start there have ended, and there will be no others. Their
     /// context is current.
     pub(super) unsafe fn remove(&self, starts: impl std::ops::RangeBounds<u64>) {
-        let removed = Vec::from_iter(lock(&self.0).extract_if(starts, |_, _| true));
-        let mappings = removed.into_iter().filter_map(|(_, window)| window.mapping);
-        mappings.map(ManuallyDrop::into_inner).for_each(drop);
+        let mut all = lock(&self.0);
+        let starts = Vec::from_iter(all.range(starts).map(|(&start, _)| start));
+        let mappings = Vec::from_iter(starts.iter().filter_map(|start| all.remove(start)?.mapping));
+        // Unmapping can take long.
+        drop(all);
+        mappings
+            .into_iter()
+            .map(ManuallyDrop::into_inner)
+            .for_each(drop);
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::abort::{ABORT_TIMEOUT, abort, abort_all, abort_if_dead, revealed};
 use super::{diagnosis, polling, registry};
 use crate::control::FailureKind;
+use crate::feature::Features;
 use crate::ffi::cuda::{self, DriverResult};
 use crate::os::backoff::Backoff;
 use crate::os::clock::Moment;
@@ -359,6 +360,12 @@ pub(super) fn check_health(state: &CommState, operation: &'static str) -> Result
         (Health::Revoked { by, .. }, None) => Err(Error::Revoked { origin, by }),
         (_, Some(failure)) => Err(diagnosis::of_failure(state, operation, failure)),
         (Health::Ready | Health::Suspended, None) => {
+            if let Some(fault) = Features::of(state)
+                .iter()
+                .find_map(|feature| feature.fault())
+            {
+                return Err(origin.invalid(fault).fatal());
+            }
             let guard = state.try_lock_handle();
             match guard.map(|guard| state.handle(&guard, operation)?.async_status()) {
                 Some(Err(error @ Error::Nccl { .. })) => {

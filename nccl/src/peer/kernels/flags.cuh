@@ -31,13 +31,14 @@ public:
     __device__ bool barrier() { return !(is_aborted = __syncthreads_or(is_aborted)); }
 
     // Raises the flag for all that came before the last barrier. After the next, the namesakes have too.
-    __device__ void exchange() {
+    __device__ void exchange(bool waits = true) {
         ++raised;
         if (!are_served_here()) return;
         const unsigned lane = threadIdx.x % WARP;
         const bool has_peer = peers.others() >> lane & 1;
         unsigned long long* own = peers.counters->flags[blockIdx.x];
         if (has_peer) store_release(peers.on(lane, own + peers.rank), raised);
+        if (!waits) return;
         // An acquire empties the cache that the other warps are using, so only the last load is one.
         const auto poll = [&] { return __ballot_sync(~0u, has_peer && load_relaxed(own + lane) < raised); };
         peers.wait(is_aborted, blockIdx.x == 0 && lane == 0, poll, [](bool has_seen) { return __ballot_sync(~0u, has_seen) != 0; });
@@ -45,8 +46,8 @@ public:
     }
 
     // An exchange with nothing done meanwhile, for all that came before the last barrier.
-    __device__ bool meet() {
-        exchange();
+    __device__ bool meet(bool waits = true) {
+        exchange(waits);
         return barrier();
     }
 

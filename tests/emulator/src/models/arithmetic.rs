@@ -40,7 +40,7 @@ impl Float {
         }
     }
 
-    fn widen(self, bytes: &[u8]) -> Vec<f32> {
+    pub fn widen(self, bytes: &[u8]) -> Vec<f32> {
         let halves = || bytes.as_chunks().0.iter().copied();
         match self {
             Self::F32 => {
@@ -51,7 +51,7 @@ impl Float {
         }
     }
 
-    fn narrow(self, values: Vec<f32>) -> Vec<u8> {
+    pub fn narrow(self, values: Vec<f32>) -> Vec<u8> {
         let values = values.into_iter();
         match self {
             Self::F32 => Vec::from_iter(values.flat_map(f32::to_ne_bytes)),

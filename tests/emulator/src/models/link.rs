@@ -29,6 +29,8 @@ pub struct Link {
     counters: Span,
     abort: Span,
     missing: Span,
+    /// Of this rank's inbox.
+    start: u64,
     slots: usize,
     pub rank: usize,
     pub ranks: usize,
@@ -53,6 +55,7 @@ impl Link {
             counters: launch.memory(inboxes[rank].counters, mapping::COUNTERS_BYTES),
             abort: launch.memory(host, 8),
             missing: launch.memory(host + 8, 8),
+            start: start(rank),
             inboxes,
             slots,
             rank,
@@ -77,6 +80,12 @@ impl Link {
                 self.slots
             );
         }
+    }
+
+    /// Checks that the peers can reach what lies at this rank's `address`.
+    pub fn require_mapped(&self, address: u64, bytes: usize) {
+        let start = address.wrapping_sub(self.start) as usize;
+        self.require_room(start..start.saturating_add(bytes));
     }
 
     /// Checks a part of the inbox that plain data is written to.

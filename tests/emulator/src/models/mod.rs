@@ -1,10 +1,13 @@
 //! Host models of the project's kernels. To add one, list it in [`KERNELS`].
 
 mod arithmetic;
+mod experts;
+mod groups;
 mod link;
 mod local;
 mod pack;
 mod peer;
+mod routing;
 
 use crate::cuda::kernel::Kernel;
 
@@ -31,4 +34,13 @@ pub static KERNELS: &[Kernel] = &[
     peer::parts("nccl_rs_pipeline"),
     peer::parts("nccl_rs_direct"),
     peer::DELAY,
+    experts::DISPATCH,
+    experts::COMBINE,
+    experts::OFFER_CHOICES,
+    experts::KEEP_OWN_CHOICES,
+    experts::ADD_RESULTS,
+    groups::COUNT,
+    groups::PLACE,
+    groups::FILL,
+    groups::WEIGH,
 ];

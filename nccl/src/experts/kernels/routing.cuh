@@ -1,0 +1,53 @@
+// What both ways of moving tokens share.
+//
+// Token t of rank s has row s * max_tokens + t on every rank, and top_k *choices*: an expert's id and a
+// weight each. A rank sees only the choices of its own experts. The others have the id -1 and the weight 0.
+#pragma once
+
+#include "../../peer/kernels/bytes.cuh"
+
+struct Routing {
+    // The program's, for a dispatch.
+    const int* ids;
+    const float* weights;
+    // The last dispatch's ids for all `max_tokens`, with -1 for those that are absent or out of range.
+    int* sent_ids;
+    // For each row.
+    int* received_ids;
+    float* received_weights;
+    // Pinned host memory, for an id that is out of range, and its token's number from 1.
+    volatile unsigned long long* bad_id;
+    unsigned tokens;
+    unsigned max_tokens;
+    unsigned top_k;
+    unsigned experts;
+    unsigned rank;
+    unsigned ranks;
+
+    // Of one rank's tokens.
+    __device__ unsigned choices() const { return max_tokens * top_k; }
+
+    // The rank that has the expert, or `ranks` for no expert.
+    __device__ unsigned owner(int id) const { return unsigned(id) < experts ? unsigned(id) / (experts / ranks) : ranks; }
+
+    // Checks and keeps the program's id for a choice, and returns it.
+    __device__ int send_id(unsigned choice) const {
+        const int id = choice < tokens * top_k ? ids[choice] : -1;
+        if (id != -1 && owner(id) == ranks) *bad_id = (unsigned long long)(choice / top_k + 1) << 32 | unsigned(id);
+        return sent_ids[choice] = owner(id) == ranks ? -1 : id;
+    }
+};
+
+// Rows of one length, on their way.
+struct Matrix {
+    // If it is null, there are none.
+    const char* from;
+    // Where they arrive, with room for each rank's tokens.
+    char* through;
+    // For a combine, this rank's tokens.
+    char* to;
+    unsigned row_bytes;
+    Type data_type;
+
+    __device__ Bytes row(const char* rows, size_t row) const { return {rows + row * row_bytes, int(row_bytes)}; }
+};

@@ -1,0 +1,58 @@
+//! Dispatch and combine, in this crate's kernels and through NCCL, against the host.
+
+mod failures;
+mod launches;
+#[path = "../low_latency/numbers.rs"]
+#[expect(dead_code, reason = "the sums are another test's")]
+mod numbers;
+mod routings;
+mod step;
+
+use nccl::{Comm, ExpertShape, Experts};
+use nccl_harness::fixture::{Fixture, with_fixture};
+use nccl_harness::{Options, Result, Suite};
+
+use crate::numbers::Float;
+
+fn main() -> std::process::ExitCode {
+    let mut suite = Suite::new();
+    routings::register(&mut suite);
+    launches::register(&mut suite);
+    failures::register(&mut suite);
+    suite.run()
+}
+
+const FORCE_PATH: &str = "NCCL_RS_FORCE_PATH";
+
+/// Registers `body` for our kernels, and for NCCL between hosts.
+fn on_both_paths(
+    suite: &mut Suite,
+    name: &str,
+    body: fn(&Fixture) -> Result,
+    options: impl Fn(&mut Options) -> &mut Options,
+) {
+    options(suite.case(format!("low_latency::{name}"), with_fixture(body)))
+        .needs_peer_kernels()
+        .env(FORCE_PATH, "one-shot")
+        .env("NCCL_HOSTID", "host")
+        .env("NCCL_MULTI_RANK_GPU_ENABLE", 1);
+    options(suite.case(format!("nccl::{name}"), with_fixture(body)))
+        .env("NCCL_HOSTID", "host-{rank}");
+}
+
+/// Makes them, and checks that they take the path of the test.
+fn experts<T: Float>(fixture: &Fixture, comm: &Comm, shape: ExpertShape) -> Result<Experts<T>> {
+    let experts = fixture.between_barriers(|| Ok(comm.experts(shape)?))?;
+    assert_eq!(
+        experts.is_low_latency(),
+        comm.all_reduce_paths().why_not.is_none()
+    );
+    Ok(experts)
+}
+
+fn drop_together<T>(fixture: &Fixture, value: T) -> Result {
+    fixture.between_barriers(|| {
+        drop(value);
+        Ok(())
+    })
+}
