@@ -122,8 +122,10 @@ impl Exchange<'_> {
                 stored = self.store.set(&reply_key(client), &reply);
             }
         });
+        // A store may have yet to take the replies, which the next meeting's announcement must not overtake.
+        let stored = stored.and_then(|()| self.announced());
         let id = outcome?;
-        Ok(stored.map(|()| id)?)
+        Ok(stored.map(|_| id)?)
     }
 
     fn gather(&mut self, attendance: &mut Attendance<'_>) -> Result<(), Failure> {
