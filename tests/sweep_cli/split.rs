@@ -65,7 +65,7 @@ fn rules_make_the_groups() -> Result {
 
 fn groups_run_every_collective() -> Result {
     for (flags, label, rows) in [
-        ("-z 1 --low-latency", "4 ranks on 4 GPUs, in 2 groups", 10),
+        ("-z 1 --low-latency", "4 ranks on 4 GPUs, in 2 groups", 12),
         ("-t 2 -G 1", "8 ranks on 8 GPUs, in 2 groups", 9),
         ("-g 2 -R 2", "8 ranks on 8 GPUs, in 2 groups", 9),
     ] {

@@ -18,6 +18,7 @@ use crate::types::error::Result;
 use crate::types::paths::AllReducePath;
 use crate::types::raw_buffer::RawBuffer;
 use crate::types::reduction::ReduceOp::{Min, Sum};
+use crate::workarounds::variables::Variables;
 
 /// NCCL chooses an algorithm by size, and connects each when it first chooses it. The last to take
 /// over are those of the largest GPUs, so the largest call is a share of the GPU's memory.
@@ -60,7 +61,8 @@ pub(crate) fn connect(
 /// Whether `NCCL_ALGO` surely leaves the ring, without which NCCL refuses other collectives than
 /// all-reduce. A first list with no collective's name before it is for all of them, and `^` inverts it.
 /// Without such a list, NCCL 2.32 gives the collectives that are not named no algorithm.
-fn has_ring(lists: &str) -> bool {
+pub(crate) fn has_ring(variables: &Variables) -> bool {
+    let lists = variables.get("NCCL_ALGO");
     let for_all = lists.split(';').next().filter(|list| !list.contains(':'));
     for_all.is_some_and(|list| list.is_empty() || list.contains("RING") != list.starts_with('^'))
 }
@@ -82,7 +84,7 @@ fn make_calls(mut trial: Exchange<'_>, peers: Option<Vec<usize>>) -> Result<()> 
     };
 
     // Only an all-reduce runs on any algorithm.
-    let has_ring = has_ring(state.params.variables.get("NCCL_ALGO"));
+    let has_ring = has_ring(&state.params.variables);
     let mut least = [own_bytes as u64, has_ring.into(), peers.is_empty().into()];
     trial.all_reduce(&mut least, Min)?;
     let [bytes, has_ring, has_no_lists] = least.map(|value| value as usize);

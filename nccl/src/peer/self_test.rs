@@ -65,7 +65,12 @@ fn input(case: usize, rank: usize) -> Vec<u8> {
 ///
 /// # Safety
 /// The trial's stream may use that memory.
-unsafe fn launch(trial: &Exchange<'_>, path: AllReducePath, address: u64) -> Result<()> {
+unsafe fn launch(
+    trial: &Exchange<'_>,
+    collectives: &[Collective],
+    path: AllReducePath,
+    address: u64,
+) -> Result<()> {
     let ranks = trial.target.state.size;
     for (case, (collective, data_type)) in CASES.into_iter().enumerate() {
         let buffer = |index: usize, len| {
@@ -74,6 +79,9 @@ unsafe fn launch(trial: &Exchange<'_>, path: AllReducePath, address: u64) -> Res
             unsafe { RawBuffer::new(address + offset as u64, len, data_type) }
         };
         if let Some(collective) = collective {
+            if !collectives.contains(&collective) {
+                continue;
+            }
             let path = if collective.capacity(path, ranks) > 0 {
                 path
             } else {
@@ -96,7 +104,11 @@ unsafe fn launch(trial: &Exchange<'_>, path: AllReducePath, address: u64) -> Res
 }
 
 /// Says what is wrong on this rank, if anything. Collective.
-pub(super) fn run(trial: &Exchange<'_>, window: Span) -> Result<Option<String>> {
+pub(super) fn run(
+    trial: &Exchange<'_>,
+    collectives: &[Collective],
+    window: Span,
+) -> Result<Option<String>> {
     let (state, stream, failed) = (&trial.target.state, trial.target.stream(), trial.failed());
     let input = Vec::from_iter((0..CASES.len()).map(|case| input(case, state.rank))).concat();
     assert!(input.len() <= window.bytes);
@@ -110,11 +122,11 @@ pub(super) fn run(trial: &Exchange<'_>, window: Span) -> Result<Option<String>> 
         for address in addresses {
             upload(address, &input, stream).map_err(failed)?;
         }
-        launch(trial, Nccl, addresses[0])?;
+        launch(trial, collectives, Nccl, addresses[0])?;
         // NCCL has connected and every rank is here, so only the kernels count against the limit.
         trial.synchronize()?;
         for (path, address) in PATHS.into_iter().zip(addresses).skip(1) {
-            launch(trial, path, address)?;
+            launch(trial, collectives, path, address)?;
         }
     }
     let limit = (state.timeout()).map_or(PATIENCE, |timeout| PATIENCE.min(timeout / 2));

@@ -10,6 +10,7 @@ use super::feature::Peer;
 use super::inboxes::{Inboxes, MOST_RANKS};
 use super::launcher::{INBOX_BYTES, Launcher};
 use super::local::LocalKernels;
+use super::trial::Collective;
 use super::{conditions, self_test, sizes, trial};
 use crate::comm::Comm;
 use crate::feature::Features;
@@ -103,9 +104,10 @@ fn find_paths(mut target: StreamTarget, most_blocks: usize) -> Result<AllReduceP
     if let Some(problem) = problem {
         return fall_back(problem);
     }
-    let window = trial::window(trial);
-    let own = self_test::run(trial, window)?;
-    let paths = (trial.first_problem(own)?).map_or_else(|| sizes::choose(trial, window), fall_back);
+    let (collectives, window) = (Collective::comparable(trial)?, trial::window(trial));
+    let own = self_test::run(trial, collectives, window)?;
+    let paths = (trial.first_problem(own)?)
+        .map_or_else(|| sizes::choose(trial, collectives, window), fall_back);
     // SAFETY: it owns no mapping.
     unsafe { state.kernels.remove_window(window.address) };
     paths

@@ -1,7 +1,7 @@
 //! Which sizes take which path, once the kernels have passed their test.
 
 use super::timing::{self, Crossovers};
-use super::trial::Collective::{self, AllGather, AllReduce, ReduceScatter};
+use super::trial::Collective::{self, AllGather};
 use crate::ffi::cuda::Span;
 use crate::ffi::device;
 use crate::host::exchange::Exchange;
@@ -13,7 +13,11 @@ use crate::types::paths::{AllReducePaths, PartPaths};
 type Limits = [usize; 3];
 
 /// Collective, and the same on all ranks.
-pub(super) fn choose(trial: &mut Exchange<'_>, window: Span) -> Result<AllReducePaths> {
+pub(super) fn choose(
+    trial: &mut Exchange<'_>,
+    collectives: &[Collective],
+    window: Span,
+) -> Result<AllReducePaths> {
     let state = &trial.target.state;
     let (settings, ranks) = (state.params.settings.sums, state.size);
     // NCCL's window kernels then let the switch add and copy, which the set-up cannot time.
@@ -21,10 +25,8 @@ pub(super) fn choose(trial: &mut Exchange<'_>, window: Span) -> Result<AllReduce
     let has_multicast = trial.gather(&has_multicast)?.contains(&true);
 
     let (mut plain, mut in_windows) = ([Limits::default(); 3], [Limits::default(); 3]);
-    for (index, collective) in [AllReduce, ReduceScatter, AllGather]
-        .into_iter()
-        .enumerate()
-    {
+    for &collective in collectives {
+        let index = collective as usize;
         let found = match settings.forced_path {
             Some(path) => forced(path, collective, ranks),
             None => timing::crossovers(trial, collective, window)?,

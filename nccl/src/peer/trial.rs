@@ -4,6 +4,7 @@ use super::feature::Peer;
 use super::launcher::{TRIAL_WINDOW, capacity};
 use crate::feature::Features;
 use crate::ffi::cuda::Span;
+use crate::host::connect::has_ring;
 use crate::host::exchange::Exchange;
 use crate::operations::{AllGather, AllReduce, ReduceScatter};
 use crate::types::error::Result;
@@ -19,6 +20,15 @@ pub(super) enum Collective {
 }
 
 impl Collective {
+    /// Those that NCCL can run, and so can be compared with it. Collective.
+    pub(super) fn comparable(trial: &mut Exchange<'_>) -> Result<&'static [Self]> {
+        let own = has_ring(&trial.target.state.params.variables);
+        Ok(match trial.gather(&own)?.contains(&false) {
+            true => &[Self::AllReduce],
+            false => &[Self::AllReduce, Self::ReduceScatter, Self::AllGather],
+        })
+    }
+
     /// The most bytes that it can have on `path`, in all parts together.
     pub(super) fn capacity(self, path: AllReducePath, ranks: usize) -> usize {
         match (self, path) {

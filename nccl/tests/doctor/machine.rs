@@ -124,8 +124,16 @@ fn a_job_is_tested_across_its_ranks() -> Result {
 
 fn our_kernels_sizes_are_shown() -> Result {
     let report = Report::of(embedded()?.env("NCCL_RS_FORCE_PATH", "one-shot"))?;
-    let data = report.expect("low_latency", "ok", &["one-shot to 4096 KiB, NCCL above"]);
-    assert_eq!(data["one_shot_bytes"], 4 << 20);
+    let data = report.expect(
+        "low_latency",
+        "ok",
+        &[
+            "bf16: one-shot to 2048 KiB, NCCL above",
+            "all-gathers: one-shot to 4096 KiB",
+        ],
+    );
+    assert_eq!(data["one_shot_bytes"], 2 << 20);
+    assert_eq!(data["reduce_scatter_one_shot_bytes"], 4 << 20);
     let report = Report::of(embedded()?.env("NCCL_EMULATOR_FAIL", "ncclCommWindowRegister=2"))?;
     report.expect("low_latency", "warning", &["ncclCommWindowRegister"]);
     Ok(())
