@@ -24,6 +24,13 @@ pub fn register(suite: &mut Suite) {
         case(suite, path, "in_checking_mode", in_checking_mode).on("t2");
     }
     for path in PEER_PATHS {
+        case(
+            suite,
+            path,
+            "grouped_with_another_communicator",
+            grouped_with_another,
+        )
+        .on("p2");
         case(suite, path, "in_a_capture", in_a_capture).on("p2,t2");
         case(
             suite,
@@ -155,6 +162,34 @@ fn grouped_with_a_message(fixture: &Fixture, path: AllReducePath) -> Result {
         fixture.assert_holds(&message, &vec![7; MESSAGE])?;
     }
     Ok(())
+}
+
+/// Only one of the first communicator's two streams has the other's call. Rank 1 makes that one first.
+fn grouped_with_another(fixture: &Fixture, _: AllReducePath) -> Result {
+    let (comm, other) = (&*fixture.comm, fixture.join(builder())?);
+    let (side, other_side) = (comm.on(&fixture.side), other.on(&fixture.side));
+    let (mut x, mut y, mut z) = (terms(fixture)?, terms(fixture)?, fixture.terms(7)?);
+    fixture.together(comm, || {
+        other.all_reduce_in_place(&mut fixture.stream.alloc_zeros::<i32>(1)?, Sum)
+    })?;
+    fixture.together(comm, || {
+        let_rank_0_lead(fixture);
+        comm.all_reduce_in_place(&mut x, Sum)?;
+        let mut last = Some(AllReduce::in_place(&mut z, Sum));
+        last.take_if(|_| comm.rank() == 1)
+            .map_or(Ok(()), |call| other_side.run(call))?;
+        nccl::group(|group| {
+            group.add(comm, AllReduce::in_place(&mut x, Sum))?;
+            group.add(&side, AllReduce::in_place(&mut y, Sum))?;
+            last.map_or(Ok(()), |call| group.add(&other_side, call))
+        })?;
+        side.synchronize().and_then(|()| other_side.synchronize())
+    })?;
+    assert_bits(fixture, &x, &summed(fixture, 2))?;
+    assert_bits(fixture, &y, &summed(fixture, 1))?;
+    fixture.assert_holds(&z, &fixture.sums(7))?;
+    drop(other_side);
+    fixture.close(other)
 }
 
 /// An odd number of calls, so that replays start in either half of the inbox.

@@ -18,15 +18,20 @@ pub(super) struct SideStreams {
     current: Option<usize>,
 }
 
+/// It is the same for all of a communicator's batches, so the side stream follows each of their streams.
 fn is_needed(launch: &Launch<'_, '_, '_>) -> bool {
-    let (state, stream) = (launch.batch.state(), launch.batch.target.stream());
+    let state = launch.batch.state();
     let is_own = |entry: &Entry<'_, '_>| Arc::ptr_eq(&entry.target.state, state);
+    let shares_a_stream = |other: &Entry<'_, '_>| {
+        (launch.entries.iter())
+            .any(|entry| is_own(entry) && entry.target.stream() == other.target.stream())
+    };
     // The communicator's own collectives keep their order, in rounds.
     let is_in_the_way = |entry: &Entry<'_, '_>| {
         let has_messages =
             !entry.signature.is_collective() || entry.signature.is_made_of_messages();
         entry.target.state.context == state.context
-            && (has_messages || !is_own(entry) && entry.target.stream() == stream)
+            && (has_messages || !is_own(entry) && shares_a_stream(entry))
     };
     launch.entries.len() > 1
         && (launch.entries.iter()).any(|entry| is_own(entry) && entry.plan.has_peer_kernel)
