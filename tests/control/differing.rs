@@ -295,7 +295,7 @@ fn across(
 ) -> Result {
     let mut message = team.stream.alloc_zeros::<u32>(LEN / 2)?;
     comm.connect()?;
-    let later = "from 0) after 1 of the collectives that send messages";
+    let later = ", after 1 of the collectives that send messages";
     differ(
         team,
         comm,

@@ -173,12 +173,6 @@ impl Call {
         } else if first != Place::Plain {
             text += &format!(" in {first}");
         }
-        if self.crossings != 0 {
-            text += &format!(
-                " after {} of the collectives that send messages",
-                self.crossings
-            );
-        }
         if let Some(label) = &self.label {
             text += &format!(" labelled {:?}", label.text);
         }
@@ -188,7 +182,11 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.what(), self.location)
+        write!(f, "{} at {}", self.what(), self.location)?;
+        match self.crossings {
+            0 => Ok(()),
+            count => write!(f, ", after {count} of the collectives that send messages"),
+        }
     }
 }
 
