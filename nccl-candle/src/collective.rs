@@ -97,6 +97,18 @@ impl Call {
             self.run(&labelled(&own, label), &src, &mut dst.as_view_mut())?;
             Outcome::beside(&x, &own, dst, shape)?
         });
+        self.having_given(outcome, gradient, comm, &x)
+    }
+
+    /// As if this call on `x`, which is contiguous, had given `outcome`.
+    #[track_caller]
+    pub(crate) fn having_given(
+        self,
+        outcome: Outcome,
+        gradient: Gradient,
+        comm: &Comm,
+        x: &Tensor,
+    ) -> Result<Tensor> {
         x.apply_op1(Op {
             call: self,
             gradient,

@@ -14,6 +14,12 @@ pub fn register(suite: &mut Suite) {
     on_both_paths(suite, "bad_shapes", bad_shapes, |case| case.on("t2"));
     on_both_paths(suite, "bad_buffers", bad_buffers, |case| case.on("t2"));
     on_both_paths(suite, "a_bad_id", a_bad_id, |case| case.on("p2"));
+    on_both_paths(
+        suite,
+        "an_aborted_first_dispatch",
+        an_aborted_first_dispatch,
+        |case| case.on("p2"),
+    );
     on_both_paths(suite, "swapped_layers", swapped_layers, |case| {
         case.on("p2")
     });
@@ -172,6 +178,29 @@ fn a_bad_id(fixture: &Fixture) -> Result {
         assert_fails(comm.barrier(), &problem);
         fixture.barrier();
     }
+    Ok(())
+}
+
+/// The experts behind it run all the same, so they must find no id but their own.
+fn an_aborted_first_dispatch(fixture: &Fixture) -> Result {
+    let (comm, shape) = (fixture.join(builder())?, shape(fixture));
+    let mut experts = experts::<f32>(fixture, &comm, shape)?;
+    let (it, own) = (
+        Step::new(fixture, shape, 0).buffers::<f32>(fixture)?,
+        experts.own_experts(),
+    );
+    fixture.together(&comm, || comm.connect())?;
+    if fixture.is_last() {
+        let received = experts.dispatch(&it.x, &it.ids, &it.weights)?;
+        comm.abort_handle().abort();
+        let ids = fixture.stream.clone_dtoh(&received.ids())?;
+        assert!(
+            ids.iter()
+                .all(|&id| id == -1 || own.contains(&(id as usize))),
+            "{ids:?}"
+        );
+    }
+    fixture.barrier();
     Ok(())
 }
 

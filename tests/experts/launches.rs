@@ -193,6 +193,14 @@ fn dropped_or_forgotten(fixture: &Fixture) -> Result {
             .combine(&it.y, &mut it.out)
     })?;
     step.assert_out(fixture, &it.out)?;
+    assert!(experts.on(comm).pending().is_none());
+
+    let mut it = step.buffers::<f32>(fixture)?;
+    fixture.together(comm, || {
+        drop(experts.dispatch(&it.x, &it.ids, &it.weights)?);
+        (experts.on(comm).pending().expect("it was not combined")).combine(&it.y, &mut it.out)
+    })?;
+    step.assert_out(fixture, &it.out)?;
     drop_together(fixture, experts)
 }
 

@@ -219,6 +219,17 @@ public:
         }
     }
 
+    // Rank 1 groups what a first dispatch that was aborted has left: zeros, which are no ids of its own.
+    bool groups_nothing_of_foreign_ids() {
+        const Groups groups = {(int*)array(1, IDS), (float*)array(1, WEIGHTS), (int*)array(1, PLACES), (int*)array(1, COUNTS), (int*)array(1, OFFSETS),
+                               ranks * MAX_TOKENS, 2, EXPERTS_EACH, EXPERTS_EACH, 1, ranks * MAX_TOKENS * 2};
+        on_any_grid(1, nccl_rs_count_groups, groups);
+        launch(1, nccl_rs_place_groups, 1, WARP, groups);
+        on_any_grid(1, nccl_rs_fill_groups, groups, Matrix{array(1, ROWS), nullptr, nullptr, 16, TYPE_F32});
+        on_any_grid(1, nccl_rs_weigh_groups, groups, Matrix{nullptr, nullptr, nullptr, 16, TYPE_F32});
+        return is_right();
+    }
+
     // No id is out of range, so none may be reported.
     bool random_steps(unsigned steps, bool may_drop = true) {
         return repeat(steps, [&] { step(ranks, may_drop); }) && *bad_id == 0;

@@ -93,6 +93,7 @@ int main(int count, char** arguments) {
     Layers layers(3);
     layers.step(2, false);
     report("a dispatch names the missing rank, and an abort ends it and its combine", 3, layers.names_the_missing_rank());
+    report("grouping touches no row for another rank's ids", 2, Layers(2).groups_nothing_of_foreign_ids());
     World world(3);
     report("local sums", 3,
            world.local_sum<F32>(nccl_rs_sum_f32) && world.local_sum<F16>(nccl_rs_sum_f16) && world.local_sum<Bf16>(nccl_rs_sum_bf16));

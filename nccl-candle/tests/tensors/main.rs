@@ -5,6 +5,7 @@
 mod calls;
 #[path = "../common/mod.rs"]
 mod common;
+mod experts;
 mod layers;
 mod mismatches;
 mod training;
@@ -22,6 +23,8 @@ const TESTS: &[fn(&Rank) -> Result] = &[
     calls::refusals,
     calls::fp8_moves,
     calls::named_tensors,
+    experts::match_one_rank,
+    experts::refusals,
     layers::layers,
     layers::quantized_layers,
     layers::padded_layers,

@@ -119,7 +119,7 @@ impl Enqueue for Grouping<'_> {
                 let parameters = &mut [parameter(&groups), parameter(&rows)];
                 local.launch(
                     Local::FillGroups,
-                    Work::Rows(self.capacity, row_bytes),
+                    Work::Rows(layer.rows().max(groups.experts as usize), row_bytes),
                     parameters,
                     stream,
                 )?;

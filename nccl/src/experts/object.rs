@@ -54,6 +54,8 @@ pub struct Experts<T> {
     layer: Layer,
     memory: CommBuffer<u8>,
     comm: Comm,
+    /// The tokens of the last call, if that was a dispatch of `T`.
+    pending: Option<usize>,
     element: PhantomData<T>,
 }
 
@@ -105,10 +107,16 @@ impl Comm {
                         )
                     });
         }
-        let (memory, peer) = match mapped {
+        let (mut memory, peer) = match mapped {
             Some((memory, peer)) => (memory, Some(peer)),
             None => (self.alloc(bytes, MemoryKind::Plain)?, None),
         };
+        // A dispatch that is aborted leaves them as they are, and the experts behind it still run.
+        let no_experts = vec![u8::MAX; layout.ids.len()];
+        (self
+            .stream()
+            .memcpy_htod(&no_experts, &mut memory.slice_mut(layout.ids.clone())))
+        .map_err(failed)?;
         let layer = Layer {
             shape,
             data_type: T::DATA_TYPE,
@@ -124,6 +132,7 @@ impl Comm {
             layer,
             memory,
             comm: self.clone(),
+            pending: None,
             element: PhantomData,
         })
     }
@@ -208,7 +217,9 @@ impl<T: Element> Experts<T> {
         }
     }
 
+    /// For a graph, whose replays may dispatch.
     pub(crate) fn memory(&mut self) -> Operand<'_> {
+        self.pending = None;
         self.memory.output()
     }
 }
@@ -225,6 +236,28 @@ impl<'a, T: Element> ExpertsMut<'a, T> {
     /// As [`Experts::on`].
     pub fn on(&mut self, comm: &Comm) -> ExpertsMut<'_, T> {
         self.experts.on(comm)
+    }
+
+    /// The last dispatch again, if it has not been combined. It is for a framework whose operations cannot
+    /// pass a borrow on. A dispatch that had scales or was recorded does not count.
+    pub fn pending(self) -> Option<Received<'a, T>> {
+        let Experts {
+            layer,
+            memory,
+            pending,
+            comm: own,
+            ..
+        } = self.experts;
+        let tokens = pending.filter(|_| Arc::ptr_eq(&self.comm.target.state, &own.target.state))?;
+        Some(Received {
+            comm: self.comm,
+            layer,
+            memory,
+            pending,
+            tokens,
+            scales: 0,
+            types: PhantomData,
+        })
     }
 
     /// As [`Experts::dispatch`].
@@ -287,6 +320,7 @@ impl<'a, T: Element> ExpertsMut<'a, T> {
                 layer,
                 memory,
                 comm: own,
+                pending,
                 ..
             },
             comm,
@@ -336,8 +370,10 @@ impl<'a, T: Element> ExpertsMut<'a, T> {
                 scales: per_row,
             },
         )?;
+        *pending = (per_row == 0 && comm.target.recording.is_none()).then_some(tokens);
         Ok(Received {
             comm,
+            pending,
             layer,
             memory,
             tokens,

@@ -28,6 +28,7 @@ pub struct Received<'a, T, Q = T> {
     pub(super) comm: Comm,
     pub(super) layer: &'a Layer,
     pub(super) memory: &'a mut CommBuffer<u8>,
+    pub(super) pending: &'a mut Option<usize>,
     /// This rank's.
     pub(super) tokens: usize,
     /// For each row.
@@ -128,6 +129,7 @@ impl<'a, T: Element, Q: Element> Received<'a, T, Q> {
         'a: 'b,
     {
         let (layer, tokens, has_floats) = (self.layer, self.tokens, floats.is_some());
+        *self.pending = None;
         let kind = layer
             .peer
             .as_ref()

@@ -75,8 +75,14 @@ struct Groups {
     // The most rows that the groups can take.
     unsigned capacity;
 
-    // The grouped row of a choice, or -1.
-    __device__ int row_of(unsigned choice) const { return ids[choice] == -1 ? -1 : offsets[ids[choice] - first_expert] + places[choice]; }
+    // The grouped row of a choice, or -1. After an abort, a late peer may have changed the ids since
+    // they were counted.
+    __device__ int row_of(unsigned choice) const {
+        const unsigned expert = ids[choice] - first_expert;
+        return expert < experts ? in_range(offsets[expert] + places[choice]) : -1;
+    }
+
+    __device__ int in_range(unsigned row) const { return row < capacity ? int(row) : -1; }
 };
 
 // Gives each thread the sum of the values of those before it in the block, and the sum of all.
@@ -127,19 +133,16 @@ extern "C" __global__ void nccl_rs_place_groups(const Groups groups) {
 
 // Copies each row to its groups, and clears the rows that pad them.
 extern "C" __global__ void nccl_rs_fill_groups(const Groups groups, const Matrix rows) {
-    const unsigned choices = groups.rows * groups.top_k;
-    for (unsigned i = blockIdx.x; i < groups.capacity; i += gridDim.x) {
-        int row;
-        if (i < choices) {
-            row = groups.row_of(i);
-        } else {
-            const unsigned expert = (i - choices) % groups.experts;
-            row = groups.offsets[expert] + groups.counts[expert] + (i - choices) / groups.experts;
-            if (row >= groups.offsets[expert + 1]) row = -1;
-        }
-        for (unsigned at = threadIdx.x * VECTOR_BYTES; row != -1 && at < rows.row_bytes; at += blockDim.x * VECTOR_BYTES)
-            (rows.row(rows.to, row) + at).store(load((rows.row(rows.from, i / groups.top_k) + at).only_if(i < choices)));
-    }
+    const auto write = [&](int row, unsigned at, Vector vector) { (rows.row(rows.to, row) + at).only_if(row != -1).store(vector); };
+    for_each_vector(groups.rows, rows.row_bytes, [&](unsigned row, unsigned at) {
+        const Vector vector = load(rows.row(rows.from, row) + at);
+#pragma unroll 4
+        for (unsigned k = 0; k < groups.top_k; ++k) write(groups.row_of(row * groups.top_k + k), at, vector);
+    });
+    for_each_vector(groups.experts, rows.row_bytes, [&](unsigned expert, unsigned at) {
+#pragma unroll 1
+        for (int row = groups.offsets[expert] + groups.counts[expert]; row < groups.offsets[expert + 1]; ++row) write(groups.in_range(row), at, {});
+    });
 }
 
 // Gives each row the sum of its groups' results times their weights, in the order of its choices.
@@ -151,8 +154,9 @@ extern "C" __global__ void nccl_rs_weigh_groups(const Groups groups, const Matri
             bool has_any = false;
 #pragma unroll 1
             for (unsigned choice = row * groups.top_k; choice < (row + 1) * groups.top_k; ++choice) {
-                if (groups.ids[choice] == -1) continue;
-                const Floats<T> term(load(rows.row(rows.from, groups.row_of(choice)) + at));
+                const int grouped = groups.row_of(choice);
+                if (grouped == -1) continue;
+                const Floats<T> term(load(rows.row(rows.from, grouped) + at));
 #pragma unroll
                 for (unsigned i = 0; i < PER_VECTOR<T>; ++i) total.at[i] = __fmaf_rn(term.at[i], groups.weights[choice], total.at[i]);
                 has_any = true;

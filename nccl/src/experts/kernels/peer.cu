@@ -25,7 +25,9 @@ struct Transfer {
     Matrix floats;
 };
 
-enum Turn : unsigned { DISPATCH, COMBINE };
+// The call that is due next. A layer starts as after a dispatch, so the first waits until each peer has
+// cleared its ids.
+enum Turn : unsigned { COMBINE, DISPATCH };
 
 __device__ inline bool begin(Flags& flags, Turn turn) {
     return flags.barrier() && (flags.turn == turn || !NCCL_RS_HAS(EXTRA_FLAG) || flags.meet());
@@ -104,12 +106,16 @@ __device__ void combine(const Transfer& call) {
     if (!begin(flags, COMBINE)) return;
 
     for_each_piece(routing.max_tokens, rows.row_bytes, VECTORS, [&](unsigned token, unsigned at) {
-        unsigned senders = 0;
+        // All loads come first, so that their latencies overlap.
+        int ids[MOST];
 #pragma unroll
         for (unsigned from = 0; from < MOST; ++from)
-            if (peers.others() >> from & 1 && lane < routing.top_k)
-                senders |= unsigned(routing.received_ids[from * choices + token * routing.top_k + lane] != -1) << from;
-        senders = __reduce_or_sync(~0u, senders);
+            ids[from] = routing.received_ids[min(from, routing.ranks - 1) * choices + token * routing.top_k + min(lane, routing.top_k - 1)];
+        unsigned senders = 0;
+#pragma unroll
+        for (unsigned from = 0; from < MOST; ++from) senders |= unsigned(ids[from] != -1) << from;
+        senders = __reduce_or_sync(~0u, senders) & peers.others();
+        if (senders == 0) return;
         const Loaded<LOADS> piece([&](unsigned i) { return row(rows.from, i % MOST, token, at, i).only_if(senders >> i % MOST & 1); });
 #pragma unroll
         for (unsigned i = 0; i < LOADS; ++i)

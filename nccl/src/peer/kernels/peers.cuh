@@ -16,7 +16,7 @@ constexpr unsigned POLLS_PER_ABORT_CHECK = 1024;
 struct Counters {
     // The last call's, once for each block, so that none has to wait for another to read it.
     unsigned epoch[MOST_BLOCKS];
-    // A kernel was aborted. Later ones must not send its garbage on.
+    // A kernel on this inbox was aborted, so later ones cannot tell which slots are free.
     unsigned is_aborted;
     // For each block, what its last call with flags left for the next, and how often it has raised its flag.
     unsigned turn[MOST_BLOCKS];
