@@ -168,26 +168,34 @@ fn grouped_with_a_message(fixture: &Fixture, path: AllReducePath) -> Result {
 fn grouped_with_another(fixture: &Fixture, _: AllReducePath) -> Result {
     let (comm, other) = (&*fixture.comm, fixture.join(builder())?);
     let (side, other_side) = (comm.on(&fixture.side), other.on(&fixture.side));
-    let (mut x, mut y, mut z) = (terms(fixture)?, terms(fixture)?, fixture.terms(7)?);
     fixture.together(comm, || {
         other.all_reduce_in_place(&mut fixture.stream.alloc_zeros::<i32>(1)?, Sum)
     })?;
-    fixture.together(comm, || {
-        let_rank_0_lead(fixture);
-        comm.all_reduce_in_place(&mut x, Sum)?;
-        let mut last = Some(AllReduce::in_place(&mut z, Sum));
-        last.take_if(|_| comm.rank() == 1)
-            .map_or(Ok(()), |call| other_side.run(call))?;
-        nccl::group(|group| {
-            group.add(comm, AllReduce::in_place(&mut x, Sum))?;
-            group.add(&side, AllReduce::in_place(&mut y, Sum))?;
-            last.map_or(Ok(()), |call| group.add(&other_side, call))
+    for is_side_first in [false, true] {
+        let (input, mut x) = (terms(fixture)?, fixture.upload(&[0.0; LEN])?);
+        let (mut y, mut z) = (terms(fixture)?, fixture.terms(7)?);
+        fixture.together(comm, || {
+            let_rank_0_lead(fixture);
+            // The copy waits behind NCCL's sum, and only its stream puts it before the sum.
+            comm.all_reduce_in_place(&mut fixture.stream.alloc_zeros::<i32>(1)?, Sum)?;
+            fixture.stream.memcpy_dtod(&input, &mut x)?;
+            let mut last = Some(AllReduce::in_place(&mut z, Sum));
+            last.take_if(|_| comm.rank() == 1)
+                .map_or(Ok(()), |call| other_side.run(call))?;
+            let mut sums = [(comm, &mut x), (&side, &mut y)];
+            sums.rotate_left(is_side_first.into());
+            nccl::group(|group| {
+                for (handle, buffer) in sums {
+                    group.add(handle, AllReduce::in_place(buffer, Sum))?;
+                }
+                last.map_or(Ok(()), |call| group.add(&other_side, call))
+            })?;
+            side.synchronize().and_then(|()| other_side.synchronize())
         })?;
-        side.synchronize().and_then(|()| other_side.synchronize())
-    })?;
-    assert_bits(fixture, &x, &summed(fixture, 2))?;
-    assert_bits(fixture, &y, &summed(fixture, 1))?;
-    fixture.assert_holds(&z, &fixture.sums(7))?;
+        assert_bits(fixture, &x, &summed(fixture, 1))?;
+        assert_bits(fixture, &y, &summed(fixture, 1))?;
+        fixture.assert_holds(&z, &fixture.sums(7))?;
+    }
     drop(other_side);
     fixture.close(other)
 }
