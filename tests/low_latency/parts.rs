@@ -1,7 +1,7 @@
 //! All-gathers and reduce-scatters of any length and alignment.
 
 use nccl::AllReducePath::{self, Nccl, OneShot, Pipelined};
-use nccl::ReduceOp::Sum;
+use nccl::ReduceOp::{Avg, Sum};
 use nccl::{AllGather, DataType, Graph, ReduceScatter};
 use nccl_harness::fixture::{Fixture, assert_same, download};
 use nccl_harness::{Result, Suite};
@@ -43,11 +43,12 @@ pub fn register(suite: &mut Suite) {
 fn reduce_scatters<T: Float>(fixture: &Fixture, path: AllReducePath) -> Result {
     let (comm, rank) = (&*fixture.comm, fixture.rank());
     for (turn, part) in [1, 7, 8, 259, 5001].into_iter().enumerate() {
+        let (op, divisor) = [(Sum, 1), (Avg, comm.size())][turn % 2];
         // The ranks need not agree on alignment.
         let (from, to, len) = ((turn + rank) % 8, turn * rank % 3, part * comm.size());
         assert_eq!(
             comm.all_reduce_paths()
-                .reduce_scatter_path(T::TYPE, len, Sum),
+                .reduce_scatter_path(T::TYPE, len, op),
             path
         );
         let (mut terms, own) = (values::<T>(rank, len), rank * part..(rank + 1) * part);
@@ -55,10 +56,11 @@ fn reduce_scatters<T: Float>(fixture: &Fixture, path: AllReducePath) -> Result {
         let mut dst = fixture.upload(&padded(to, &vec![T::narrow(0.0); part]))?;
         in_parts(fixture, (path, 2), || {
             let mut src = src.slice_mut(from..from + len);
-            comm.reduce_scatter(&src, &mut dst.slice_mut(to..to + part), Sum)?;
-            comm.reduce_scatter_in_place(&mut src, Sum)
+            comm.reduce_scatter(&src, &mut dst.slice_mut(to..to + part), op)?;
+            comm.reduce_scatter_in_place(&mut src, op)
         })?;
-        terms[own.clone()].copy_from_slice(&sums(fixture, len)[own.clone()]);
+        let all = ordered_sum(comm.size(), divisor, |rank| values::<T>(rank, len));
+        terms[own.clone()].copy_from_slice(&all[own.clone()]);
         assert_bits(fixture, &dst, &padded(to, &terms[own]))?;
         assert_bits(fixture, &src, &padded(from, &terms))?;
     }

@@ -72,7 +72,7 @@ pub struct AllReducePaths {
     pub large_bytes: usize,
     /// [`AllReducePath::Pipelined`], or [`Direct`](AllReducePath::Direct) in windows.
     pub large_path: AllReducePath,
-    /// The same for reduce-scatters.
+    /// The same for reduce-scatters, with `Avg` too.
     pub reduce_scatter: PartPaths,
     /// The same for all-gathers, of any type.
     pub all_gather: PartPaths,
@@ -108,7 +108,15 @@ impl AllReducePaths {
     /// The path of an all-reduce of `count` elements.
     #[inline]
     pub fn path(&self, data_type: DataType, count: usize, op: ReduceOp) -> AllReducePath {
-        self.of_sum(self.all_reduce_limits(), data_type, count, op)
+        match self.covers(data_type, op) {
+            true => choose(
+                self.all_reduce_limits(),
+                data_type,
+                count,
+                self.of_other_sums(),
+            ),
+            false => AllReducePath::Nccl,
+        }
     }
 
     /// The path of a reduce-scatter whose input has `count` elements.
@@ -118,7 +126,15 @@ impl AllReducePaths {
         count: usize,
         op: ReduceOp,
     ) -> AllReducePath {
-        self.of_sum(self.part_limits(self.reduce_scatter), data_type, count, op)
+        match data_type.kernel_index().is_some() && matches!(op, ReduceOp::Sum | ReduceOp::Avg) {
+            true => choose(
+                self.part_limits(self.reduce_scatter),
+                data_type,
+                count,
+                self.of_other_sums(),
+            ),
+            false => AllReducePath::Nccl,
+        }
     }
 
     /// The path of an all-gather whose output has `count` elements.
@@ -146,20 +162,6 @@ impl AllReducePaths {
             (AllReducePath::TwoShot, 0),
             (self.large_path, paths.large_bytes),
         ]
-    }
-
-    #[inline]
-    fn of_sum(
-        &self,
-        limits: Limits,
-        data_type: DataType,
-        count: usize,
-        op: ReduceOp,
-    ) -> AllReducePath {
-        match self.covers(data_type, op) {
-            true => choose(limits, data_type, count, self.of_other_sums()),
-            false => AllReducePath::Nccl,
-        }
     }
 
     #[inline]
