@@ -15,6 +15,7 @@ pages! {
     control "control.md"
     doctor "doctor.md"
     emulator "emulator.md"
+    experts "experts.md"
     failures "failures.md"
     fast_paths "fast-paths.md"
     frameworks "frameworks.md"

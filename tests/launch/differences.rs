@@ -70,7 +70,7 @@ fn every_rank_gets_the_error(endpoint: &Endpoint) -> Result {
     ];
     let expected = "the NCCL version is 2.30.7 on ranks 0-1; 2.15.5 on rank 2
     checking mode (NCCL_RS_CHECK) is 0 on ranks 0-1; 1 on rank 2
-    this crate's own all-reduce (NCCL_RS_LOW_LATENCY, NCCL_RS_REPRODUCIBLE) is low_latency(true), reproducible(false) on rank 0; not set on ranks 1-2
+    the choice of this crate's own kernels (NCCL_RS_LOW_LATENCY, NCCL_RS_REPRODUCIBLE) is low_latency(true), reproducible(false) on rank 0; not set on ranks 1-2
     NCCL_PROTO is not set on ranks 0, 2; LL on rank 1\n";
     (start(endpoint, ranks)?.into_iter()).try_for_each(|job| job.failure(expected))
 }

@@ -48,7 +48,7 @@ fn a_first_call_then_needs_no_peer(fixture: &Fixture) -> Result {
     fixture.close(comm)
 }
 
-/// Nor do checking mode and the set-up of our own all-reduce.
+/// Nor do checking mode and the set-up of our own kernels.
 fn it_needs_no_ring(fixture: &Fixture) -> Result {
     let comm = fixture.new_comm(builder().check(true).low_latency(true))?;
     comm.connect()?;

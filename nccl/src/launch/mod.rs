@@ -23,7 +23,7 @@
 //! |---|---|---|
 //! | This crate's release | if its protocol differs | |
 //! | NCCL's version | if any rank has 2.23.4 or later, which refuses every other version | between older ones |
-//! | Checking mode, and the options of this crate's own all-reduce | always | |
+//! | Checking mode, and the options of this crate's own kernels | always | |
 //! | `NCCL_PROTO`, `NCCL_ALGO` | if they differ in LL, Simple, Ring or Tree | if they differ only in what a machine may lack, such as LL128 or NVLS |
 //! | `NCCL_BUFFSIZE`, `NCCL_LL_BUFFSIZE`, `NCCL_LL128_BUFFSIZE` | always | |
 //! | The variables for channels, threads, chunk sizes, transports, registration and the tuner | | always |

@@ -9,7 +9,8 @@ use crate::types::digest::Digest;
 
 pub(super) const VERSION: &str = "the NCCL version";
 const CHECKING: &str = "checking mode (NCCL_RS_CHECK)";
-const SUMS: &str = "this crate's own all-reduce (NCCL_RS_LOW_LATENCY, NCCL_RS_REPRODUCIBLE)";
+const SUMS: &str =
+    "the choice of this crate's own kernels (NCCL_RS_LOW_LATENCY, NCCL_RS_REPRODUCIBLE)";
 
 /// From this release on, NCCL's init refuses a peer of any other.
 const FIRST_TO_REFUSE_OTHERS: Version = Version::new(2, 23, 4);

@@ -95,7 +95,7 @@
 //! # Peer addresses
 //!
 //! The ranks of one host get addresses for each other's windows. Copies reach those of the same
-//! process, and the model of `nccl`'s own all-reduce kernel reaches all. Two such kernels of a rank
+//! process, and the models of `nccl`'s own kernels reach all. Two such kernels of a rank
 //! must be ordered, and must have been awaited when their memory is unmapped.
 //!
 //! # Hooks

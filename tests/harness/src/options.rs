@@ -106,7 +106,7 @@ impl Options {
         self.not_on(reason, |layout| !fits_one_host(layout.ranks))
     }
 
-    /// The test does not run where the library's own all-reduce kernels cannot.
+    /// The test does not run where the library's own kernels cannot.
     pub fn needs_peer_kernels(&mut self) -> &mut Self {
         self.needs_peers()
             .not_on("our kernels take 8 ranks at most", |layout| {

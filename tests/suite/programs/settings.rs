@@ -9,7 +9,7 @@ use crate::cases::loaded_is_at_least;
 /// Consecutive seeds share their settings, since other settings take a new world.
 pub const SEEDS_PER_WORLD: u64 = 100;
 
-/// Seeds from here on run with our own all-reduce, and make many more sums of floats.
+/// Seeds from here on run with our own kernels, and make many more sums of floats.
 pub const LOW_LATENCY_SEEDS: u64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
