@@ -8,22 +8,22 @@ use nccl_harness::{Result, Suite};
 
 use crate::launches::shape;
 use crate::step::Step;
-use crate::{drop_together, experts, on_both_paths};
+use crate::{drop_together, experts, on_each_path};
 
 pub fn register(suite: &mut Suite) {
-    on_both_paths(suite, "bad_shapes", bad_shapes, |case| case.on("t2"));
-    on_both_paths(suite, "bad_buffers", bad_buffers, |case| case.on("t2"));
-    on_both_paths(suite, "a_bad_id", a_bad_id, |case| case.on("p2"));
-    on_both_paths(
+    on_each_path(suite, "bad_shapes", bad_shapes, |case| case.on("t2"));
+    on_each_path(suite, "bad_buffers", bad_buffers, |case| case.on("t2"));
+    on_each_path(suite, "a_bad_id", a_bad_id, |case| case.on("p2"));
+    on_each_path(
         suite,
         "an_aborted_first_dispatch",
         an_aborted_first_dispatch,
         |case| case.on("p2"),
     );
-    on_both_paths(suite, "swapped_layers", swapped_layers, |case| {
+    on_each_path(suite, "swapped_layers", swapped_layers, |case| {
         case.on("p2")
     });
-    on_both_paths(suite, "an_absent_rank", an_absent_rank, |case| {
+    on_each_path(suite, "an_absent_rank", an_absent_rank, |case| {
         case.on("p3")
     });
 }

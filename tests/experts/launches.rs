@@ -6,26 +6,26 @@ use nccl_harness::fixture::{Fixture, assert_fails, builder, without_tracking};
 use nccl_harness::{Result, Suite};
 
 use crate::step::{Buffers, Step};
-use crate::{drop_together, experts, on_both_paths};
+use crate::{drop_together, experts, on_each_path};
 
 pub fn register(suite: &mut Suite) {
-    on_both_paths(
+    on_each_path(
         suite,
         "a_graph_for_each_batch",
         a_graph_for_each_batch,
         |case| case.on("p2,t4"),
     );
-    on_both_paths(suite, "in_a_capture", in_a_capture, |case| case.on("p2,t2"));
-    on_both_paths(suite, "two_in_flight", two_in_flight, |case| {
+    on_each_path(suite, "in_a_capture", in_a_capture, |case| case.on("p2,t2"));
+    on_each_path(suite, "two_in_flight", two_in_flight, |case| {
         case.on("p2,t2")
     });
-    on_both_paths(
+    on_each_path(
         suite,
         "dropped_or_forgotten",
         dropped_or_forgotten,
         |case| case.on("p3,t2"),
     );
-    on_both_paths(suite, "in_checking_mode", in_checking_mode, |case| {
+    on_each_path(suite, "in_checking_mode", in_checking_mode, |case| {
         case.on("t2")
     });
 }

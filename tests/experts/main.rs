@@ -24,18 +24,20 @@ fn main() -> std::process::ExitCode {
 
 const FORCE_PATH: &str = "NCCL_RS_FORCE_PATH";
 
-/// Registers `body` for our kernels, and for NCCL between hosts.
-fn on_both_paths(
+/// Registers `body` for our kernels with flags and in packets, and for NCCL between hosts.
+fn on_each_path(
     suite: &mut Suite,
     name: &str,
     body: fn(&Fixture) -> Result,
     options: impl Fn(&mut Options) -> &mut Options,
 ) {
-    options(suite.case(format!("low_latency::{name}"), with_fixture(body)))
-        .needs_peer_kernels()
-        .env(FORCE_PATH, "one-shot")
-        .env("NCCL_HOSTID", "host")
-        .env("NCCL_MULTI_RANK_GPU_ENABLE", 1);
+    for (kernels, path) in [("flags", "direct"), ("packets", "one-shot")] {
+        options(suite.case(format!("{kernels}::{name}"), with_fixture(body)))
+            .needs_peer_kernels()
+            .env(FORCE_PATH, path)
+            .env("NCCL_HOSTID", "host")
+            .env("NCCL_MULTI_RANK_GPU_ENABLE", 1);
+    }
     options(suite.case(format!("nccl::{name}"), with_fixture(body)))
         .env("NCCL_HOSTID", "host-{rank}");
 }

@@ -8,22 +8,28 @@ use nccl_harness::{Result, Suite, why};
 
 use crate::numbers::{Float, bits, each_type};
 use crate::step::{Step, read};
-use crate::{drop_together, experts, on_both_paths};
+use crate::{FORCE_PATH, drop_together, experts, on_each_path};
 
 pub fn register(suite: &mut Suite) {
-    on_both_paths(
+    on_each_path(
         suite,
         "by_token",
         |fixture| each_type!(by_token(fixture)),
         |case| case.on("p1,p2,p3,t4"),
     );
-    on_both_paths(
+    on_each_path(
         suite,
         "by_expert",
         |fixture| each_type!(by_expert(fixture)),
         |case| case.on("p1,p3,t2"),
     );
-    on_both_paths(suite, "with_scales", with_scales, |case| case.on("p3,t2"));
+    on_each_path(suite, "with_scales", with_scales, |case| case.on("p3,t2"));
+    on_each_path(
+        suite,
+        "only_small_layers_take_packets",
+        only_small_layers_take_packets,
+        |case| case.emulator_only(why::EMULATOR_JUDGES).on("t2"),
+    );
     let old = with_fixture(by_token::<bf16>);
     (suite
         .case("nccl::by_token_on_the_oldest_release", old)
@@ -42,6 +48,31 @@ fn shapes(ranks: usize) -> impl Iterator<Item = ExpertShape> {
     [(1, 1, 1, 1), (3, 2, 1027, 5), (9, 16, 64, 19)]
         .into_iter()
         .map(shape)
+}
+
+fn only_small_layers_take_packets(fixture: &Fixture) -> Result {
+    let comm = &*fixture.comm;
+    for (hidden, is_small) in [(64, true), (1 << 20, false)] {
+        let shape = ExpertShape {
+            experts: 2,
+            top_k: 1,
+            hidden,
+            max_tokens: 1,
+        };
+        let mut experts = experts::<f32>(fixture, comm, shape)?;
+        let (x, ids) = (fixture.stream.alloc_zeros(hidden)?, fixture.upload(&[0])?);
+        let (weights, count) = (fixture.upload(&[1.0])?, || {
+            nccl_emulator::launches("nccl_rs_dispatch_in_packets")
+        });
+        let before = count();
+        fixture.together(comm, || experts.dispatch(&x, &ids, &weights).map(drop))?;
+        assert_eq!(
+            count() > before,
+            is_small && std::env::var(FORCE_PATH).is_ok_and(|path| path == "one-shot")
+        );
+        drop_together(fixture, experts)?;
+    }
+    Ok(())
 }
 
 fn by_token<T: Float>(fixture: &Fixture) -> Result {

@@ -12,7 +12,6 @@ class World : public Ranks {
     static constexpr unsigned MOST_CHUNK_BYTES = SLOTS * 2;
 
     // An inbox has the packets, the pipeline's slots, and the buffers that stand for windows.
-    static unsigned packet_bytes(unsigned ranks) { return 2 * ranks * SLOTS * 2 * sizeof(Vector); }
     static unsigned block_bytes(unsigned ranks) { return 16 * (ranks - 1) * MOST_CHUNK_BYTES; }
     static unsigned buffer_bytes(unsigned ranks) { return (SLOTS * ranks + MARGIN) * sizeof(Vector); }
     static unsigned windows_start(unsigned ranks) { return packet_bytes(ranks) + BLOCKS * block_bytes(ranks); }

@@ -6,6 +6,9 @@
 
 constexpr unsigned MAX_TOKENS = 5, MOST_HIDDEN = 300, MOST_TOP_K = 16, EXPERTS_EACH = 3, MOST_ALIGNMENT = 4;
 
+constexpr unsigned LAYER_SLOTS = 15 * WARP;
+static_assert(MAX_TOKENS * (MOST_HIDDEN / 4 + 1 + MOST_TOP_K) <= LAYER_SLOTS);
+
 // All ranks' part in one step, as functions of the seed.
 struct Step {
     Shape shape;
@@ -132,11 +135,12 @@ class Layers : public Ranks {
     enum Own { X, X_SCALES, X_IDS, X_WEIGHTS, SENT_IDS, Y, FLOATS, OUT, FLOATS_OUT, OTHER, OTHER_FLOATS, PLACES, COUNTS, OFFSETS, OWN };
     static unsigned array_bytes(unsigned ranks) { return ranks * MAX_TOKENS * MOST_HIDDEN * sizeof(float) + 16; }
 
+    const bool in_packets;
     const unsigned blocks, threads;
     char *own_arrays, *grouped;
     unsigned long long* bad_id;
 
-    char* array(unsigned rank, Shared which) const { return inbox(rank) + which * array_bytes(ranks); }
+    char* array(unsigned rank, Shared which) const { return inbox(rank) + packet_bytes(ranks, LAYER_SLOTS) + which * array_bytes(ranks); }
     char* array(unsigned rank, Own which) const { return own_arrays + (rank * OWN + which) * array_bytes(ranks); }
 
     template <typename Kernel, typename... Arguments>
@@ -176,7 +180,7 @@ class Layers : public Ranks {
             const Matrix x = {array(rank, X) + offset, array(rank, ROWS), nullptr, row_bytes, data_type};
             const Matrix scales = {array(rank, X_SCALES), array(rank, SCALES), nullptr, sizeof(float), TYPE_F32};
             help(rank, make_tokens<T>, step, routing, x, scales);
-            launch(rank, nccl_rs_dispatch, blocks, threads, Transfer{peers(rank), routing, x, scales});
+            launch(rank, in_packets ? nccl_rs_dispatch_in_packets : nccl_rs_dispatch, blocks, threads, Transfer{peers(rank, LAYER_SLOTS), routing, x, scales});
             help(rank, check_received<T>, step, routing, x, scales, errors + rank);
             if (checks_the_rest && rank == 0) {
                 group<T>(step, routing, x);
@@ -192,7 +196,7 @@ class Layers : public Ranks {
             Matrix y = {array(rank, Y) + offset, array(rank, RESULTS), array(rank, OUT) + offset, row_bytes, data_type};
             Matrix floats = {has_floats ? array(rank, FLOATS) : nullptr, array(rank, RETURNED_FLOATS), array(rank, FLOATS_OUT)};
             help(rank, make_results<T>, step, rank, false, (char*)y.from, array(rank, FLOATS));
-            launch(rank, nccl_rs_combine, blocks, threads, Transfer{peers(rank), routing, y, floats});
+            launch(rank, in_packets ? nccl_rs_combine_in_packets : nccl_rs_combine, blocks, threads, Transfer{peers(rank, LAYER_SLOTS), routing, y, floats});
             help(rank, check_combined<T>, step, rank, y, floats, errors + rank);
             if (!checks_the_rest) continue;
             y.through = array(rank, OTHER), floats.through = array(rank, OTHER_FLOATS);
@@ -203,8 +207,9 @@ class Layers : public Ranks {
     }
 
 public:
-    explicit Layers(unsigned ranks, bool is_pinned = false)
-        : Ranks(ranks, SHARED * array_bytes(ranks), is_pinned), blocks(BLOCKS - ranks % 2), threads(ranks == 4 ? MOST_THREADS : WARP * (1 + ranks % 2)) {
+    explicit Layers(unsigned ranks, bool in_packets = false, bool is_pinned = false)
+        : Ranks(ranks, packet_bytes(ranks, LAYER_SLOTS) + SHARED * array_bytes(ranks), is_pinned), in_packets(in_packets),
+          blocks(BLOCKS - ranks % 2), threads(ranks == 4 ? MOST_THREADS : WARP * (1 + ranks % 2)) {
         own_arrays = take<char>(ranks * OWN * array_bytes(ranks));
         bad_id = take<unsigned long long>(1, true);
         grouped = take<char>((MOST_TOP_K + 1) * array_bytes(ranks));
@@ -228,6 +233,16 @@ public:
         on_any_grid(1, nccl_rs_fill_groups, groups, Matrix{array(1, ROWS), nullptr, nullptr, 16, TYPE_F32});
         on_any_grid(1, nccl_rs_weigh_groups, groups, Matrix{nullptr, nullptr, nullptr, 16, TYPE_F32});
         return is_right();
+    }
+
+    // Steps leave their packets, and after 2^32 calls their epochs come round.
+    bool wrap() {
+        for (unsigned round = 0; round < 8; ++round) {
+            if (!random_steps(3, false)) return false;
+            for (unsigned rank = 0; rank < ranks; ++rank) launch(rank, set_epoch, 1, 1, counters(rank), -5u);
+            if (!random_steps(2, false)) return false;
+        }
+        return true;
     }
 
     // No id is out of range, so none may be reported.

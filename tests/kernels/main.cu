@@ -80,19 +80,26 @@ int main(int count, char** arguments) {
             report(std::string("random ") + mix.name + " through pinned memory", ranks, World(ranks, true).random_calls(share, mix.paths));
 #endif
         }
-        report("random dispatches and combines", ranks, Layers(ranks).random_steps(share));
+        for (const bool in_packets : {false, true}) {
+            const std::string name = std::string("random dispatches and combines") + (in_packets ? " in packets" : "");
+            report(name, ranks, Layers(ranks, in_packets).random_steps(share));
 #ifdef __CUDACC__
-        report("random dispatches and combines through pinned memory", ranks, Layers(ranks, true).random_steps(share));
+            report(name + " through pinned memory", ranks, Layers(ranks, in_packets, true).random_steps(share));
 #endif
+        }
     }
     report("the epoch wraps", 3, World(3).wrap());
     report("the flags pass 32 bits", 3, World(3).flags_pass_32_bits());
     const char* names[PATHS] = {"one-shot", "two-shot", "one-shot on parts", "the pipeline", "the direct kernel"};
     for (unsigned path = 0; path < PATHS; ++path)
         report(std::string(names[path]) + " names the missing rank, and an abort ends it", 3, names_the_missing_rank(Path(path)));
-    Layers layers(3);
-    layers.step(2, false);
-    report("a dispatch names the missing rank, and an abort ends it and its combine", 3, layers.names_the_missing_rank());
+    for (const bool in_packets : {false, true}) {
+        Layers layers(3, in_packets);
+        layers.step(2, false);
+        report(std::string("a dispatch") + (in_packets ? " in packets" : "") + " names the missing rank, and an abort ends it and its combine", 3,
+               layers.names_the_missing_rank());
+    }
+    report("a layer's epoch wraps", 3, Layers(3, true).wrap());
     report("grouping touches no row for another rank's ids", 2, Layers(2).groups_nothing_of_foreign_ids());
     World world(3);
     report("local sums", 3,
@@ -109,7 +116,9 @@ int main(int count, char** arguments) {
     fails_without(EXTRA_FLAG, "without the flag after a dropped dispatch, the next fails", [&] { return Layers(2).random_steps(4 * calls); });
     fails_without(COMBINES_WAIT, "if a combine of no tokens awaits nobody, the next dispatch fails",
                   [&] { return Layers(2).random_steps(4 * calls, false); });
+    fails_without(HALVES, "without the second half, dispatches in packets fail", [&] { return Layers(2, true).random_steps(4 * calls); });
     fails_without(WIPES, "without the wipe, a wrap fails", [] { return World(2).wrap(); });
+    fails_without(WIPES, "without the wipe, a layer's wrap fails", [] { return Layers(2, true).wrap(); });
 #ifndef __CUDACC__
     cpu::releases = false;
     fails_without(NONE, "without a release, pipelined calls fail", random({PIPELINED}));

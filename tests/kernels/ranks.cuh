@@ -17,6 +17,8 @@ protected:
         return (T*)memory.back().get();
     }
 
+    static unsigned packet_bytes(unsigned ranks, unsigned slots = SLOTS) { return 2 * ranks * slots * 2 * sizeof(Vector); }
+
     // The counters come after so many bytes.
     Ranks(unsigned ranks, unsigned bytes, bool is_pinned)
         : ranks(ranks), inbox_bytes((bytes + 127) / 128 * 128 + sizeof(Counters)), random(ranks) {
@@ -29,7 +31,7 @@ protected:
 
     char* inbox(unsigned rank) const { return inboxes + rank * inbox_bytes; }
     Counters* counters(unsigned rank) const { return (Counters*)inbox(rank + 1) - 1; }
-    Peers peers(unsigned rank) const { return {inboxes, counters(rank), host + rank, inbox_bytes, SLOTS, rank, ranks}; }
+    Peers peers(unsigned rank, unsigned slots = SLOTS) const { return {inboxes, counters(rank), host + rank, inbox_bytes, slots, rank, ranks}; }
 
     // Makes so many calls, unless one goes wrong.
     template <typename Call>

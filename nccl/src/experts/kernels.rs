@@ -10,9 +10,14 @@ use crate::ffi::module::{Kernel, Module};
 use crate::peer::Peers;
 use crate::types::paths::{THREADS, VECTOR_BYTES};
 
-pub(super) static PEER: Module<2> = Module::new(
+pub(super) static PEER: Module<4> = Module::new(
     concat!(include_str!("kernels/peer.ptx"), "\0"),
-    [c"nccl_rs_dispatch", c"nccl_rs_combine"],
+    [
+        c"nccl_rs_dispatch",
+        c"nccl_rs_combine",
+        c"nccl_rs_dispatch_in_packets",
+        c"nccl_rs_combine_in_packets",
+    ],
 );
 
 static LOCAL: Module<7> = Module::new(
@@ -151,7 +156,7 @@ mod tests {
         let source = concat!(
             include_str!("../peer/kernels/peers.cuh"),
             include_str!("kernels/routing.cuh"),
-            include_str!("kernels/peer.cu"),
+            include_str!("kernels/transfer.cuh"),
             include_str!("kernels/local.cu")
         );
         assert_layout! { source, Routing {
@@ -166,6 +171,6 @@ mod tests {
 
     #[test]
     fn the_peer_kernels_may_start_early() {
-        crate::ffi::early_launch::assert_all_wait(include_str!("kernels/peer.ptx"), 2);
+        crate::ffi::early_launch::assert_all_wait(include_str!("kernels/peer.ptx"), 4);
     }
 }

@@ -13,7 +13,7 @@ use crate::ffi::cuda::{DriverResult, StreamRef};
 use crate::ffi::module::{Kernel, parameter};
 use crate::operations::call::{Enqueue, Plan};
 use crate::operations::signature::{Kind, Signature};
-use crate::peer::{Peers, WARP};
+use crate::peer::{Peers, WARP, grid_for_packets};
 use crate::types::buffer::Operand;
 use crate::types::digest::of_lengths;
 use crate::types::element::DataType;
@@ -22,8 +22,8 @@ use crate::types::paths::{THREADS, VECTOR_BYTES};
 
 /// The kernels that reach the other ranks' memory.
 pub(super) struct PeerKernels {
-    /// For a dispatch, and for a combine.
-    pub kernels: [Kernel; 2],
+    /// For a dispatch and for a combine, and the same in packets.
+    pub kernels: [Kernel; 4],
     pub peers: Peers,
     /// Where they reach this rank's memory.
     pub address: u64,
@@ -144,7 +144,10 @@ impl PeerKernels {
     ) -> DriverResult<()> {
         // Both kernels keep a count for each block, so they have one grid.
         let pieces = layer.shape.max_tokens * layer.row_bytes().div_ceil(WARP * VECTOR_BYTES);
-        let blocks = pieces.div_ceil(4).min(self.most_blocks);
+        let (first, (blocks, threads)) = match layer.layout.slots {
+            0 => (0, (pieces.div_ceil(4).min(self.most_blocks), THREADS)),
+            slots => (2, grid_for_packets(slots, self.most_blocks)),
+        };
         let call = Transfer {
             peers: self.peers,
             routing,
@@ -153,9 +156,9 @@ impl PeerKernels {
         };
         // SAFETY: that is the kernel's parameter, and the caller vouches for the memory.
         unsafe {
-            self.kernels[usize::from(is_combine)].launch(
+            self.kernels[first + usize::from(is_combine)].launch(
                 (blocks, 1),
-                THREADS,
+                threads,
                 &mut [parameter(&call)],
                 stream,
             )

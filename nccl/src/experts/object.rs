@@ -62,7 +62,8 @@ pub struct Experts<T> {
 impl Comm {
     /// Makes the memory for experts whose rows have type `T`: f32, f16 or bf16. Collective.
     ///
-    /// It takes a little over two rows for each of all ranks' `max_tokens`. With
+    /// It takes a little over two rows for each of all ranks' `max_tokens`, or six if that is only a
+    /// few MiB. With
     /// [`low_latency`](crate::CommBuilder::low_latency), within a host, this crate's kernels move the
     /// tokens. Otherwise NCCL does, with the same layout and the same bits.
     ///
@@ -82,7 +83,9 @@ impl Comm {
         let own = format!("{shape:?} of {}", T::DATA_TYPE);
         (self.begin(Signature::of(Kind::Experts))?)
             .agree(own, "give all ranks the same shape and type")?;
-        let layout = (shape.layout(T::DATA_TYPE, state.size))
+        // A dispatch in packets is an all-gather, so the set-up's timing of that decides.
+        let most_in_packets = state.kernels.paths().in_windows().all_gather.one_shot_bytes;
+        let layout = (shape.layout(T::DATA_TYPE, state.size, most_in_packets))
             .map_err(|problem| state.origin(name).invalid(problem))?;
 
         let (bytes, mut mapped) = (layout.bytes(), None);
@@ -92,20 +95,19 @@ impl Comm {
                 address: memory.input().address(),
                 bytes,
             };
-            mapped =
-                Features::get::<Peer>(state)
-                    .reach(own)
-                    .map(|(peers, address, most_blocks)| {
-                        (
-                            memory,
-                            PeerKernels {
-                                kernels,
-                                peers,
-                                address,
-                                most_blocks,
-                            },
-                        )
-                    });
+            mapped = Features::get::<Peer>(state)
+                .reach(own, layout.counters.start, layout.slots)
+                .map(|(peers, address, most_blocks)| {
+                    (
+                        memory,
+                        PeerKernels {
+                            kernels,
+                            peers,
+                            address,
+                            most_blocks,
+                        },
+                    )
+                });
         }
         let (mut memory, peer) = match mapped {
             Some((memory, peer)) => (memory, Some(peer)),

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use crate::peer::COUNTERS_BYTES;
+use crate::peer::{COUNTERS_BYTES, WARP, packet_bytes};
 use crate::types::element::DataType;
+use crate::types::paths::VECTOR_BYTES;
 
 const MOST_CHOICES: usize = 16;
 
@@ -29,6 +30,9 @@ pub struct ExpertShape {
 /// The bytes of each array. All but `sent_ids`, `counts` and `offsets` are for all ranks' tokens.
 #[derive(Clone)]
 pub(super) struct Layout {
+    /// Of packets, which come first. It is 0 unless the layer is small enough for them.
+    pub slots: usize,
+    pub counters: Range<usize>,
     pub rows: Range<usize>,
     pub scales: Range<usize>,
     pub ids: Range<usize>,
@@ -82,12 +86,24 @@ impl ExpertShape {
         })
     }
 
-    /// The peer kernels' counters come first.
-    pub(super) fn layout(&self, data_type: DataType, ranks: usize) -> Result<Layout, String> {
+    /// The layer takes packets if all ranks together send at most `most_in_packets` bytes.
+    pub(super) fn layout(
+        &self,
+        data_type: DataType,
+        ranks: usize,
+        most_in_packets: usize,
+    ) -> Result<Layout, String> {
         if let Some(problem) = self.problem(data_type, ranks) {
             return Err(problem);
         }
-        let (rows, mut end) = (ranks * self.max_tokens, COUNTERS_BYTES);
+        // An FP8 row and its scales take at most one vector more than a row of results.
+        let vectors = (self.hidden * data_type.size()).div_ceil(VECTOR_BYTES) + 1 + self.top_k;
+        let rows = ranks * self.max_tokens;
+        let slots = match rows * vectors * VECTOR_BYTES <= most_in_packets {
+            true => (self.max_tokens * vectors).next_multiple_of(WARP),
+            false => 0,
+        };
+        let mut end = packet_bytes(slots, ranks);
         let mut next = |bytes: usize| {
             let start = end.next_multiple_of(256);
             end = start + bytes;
@@ -96,6 +112,8 @@ impl ExpertShape {
         let (row_bytes, choice_bytes) =
             (rows * self.hidden * data_type.size(), 4 * rows * self.top_k);
         Ok(Layout {
+            slots,
+            counters: next(COUNTERS_BYTES),
             rows: next(row_bytes),
             scales: next(4 * rows * self.hidden.div_ceil(SMALLEST_BLOCK)),
             ids: next(choice_bytes),

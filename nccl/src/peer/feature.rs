@@ -100,13 +100,18 @@ impl Peer {
         unsafe { self.launcher().parts(path, &call, stream) }
     }
 
-    /// For kernels of other features on a zeroed `window`, which starts with their counters and has less
-    /// than 4 GiB: how they find the peers, where they reach the window, and their most blocks. All ranks
-    /// get one, or none.
-    pub(crate) fn reach(&self, window: Span) -> Option<(Peers, u64, usize)> {
+    /// For kernels of other features on a zeroed `window`, which has less than 4 GiB, starts with so many
+    /// `slots` for packets, and has their `counters` at that offset: how they find the peers, where they
+    /// reach the window, and their most blocks. All ranks get one, or none.
+    pub(crate) fn reach(
+        &self,
+        window: Span,
+        counters: usize,
+        slots: usize,
+    ) -> Option<(Peers, u64, usize)> {
         let (mapped, launcher) = (self.windows.find(window)??, self.launcher.get()?);
         Some((
-            launcher.inboxes.peers(mapped, 0, 0),
+            launcher.inboxes.peers(mapped, counters, slots),
             mapped.address,
             launcher.blocks,
         ))

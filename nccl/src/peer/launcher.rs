@@ -101,9 +101,21 @@ pub(crate) fn type_number(data_type: DataType) -> u32 {
     data_type.kernel_index().unwrap_or(3) as u32
 }
 
-/// For each sender in each half. A slot is twice the size of its vector.
+/// For so many `slots` for each sender in each half. A slot is twice the size of its vector.
+pub(crate) fn packet_bytes(slots: usize, ranks: usize) -> usize {
+    2 * ranks * slots * 2 * VECTOR_BYTES
+}
+
 fn slots(ranks: usize) -> usize {
-    PACKET_BYTES / (2 * ranks * 2 * VECTOR_BYTES) / (2 * WARP) * (2 * WARP)
+    PACKET_BYTES / packet_bytes(2 * WARP, ranks) * (2 * WARP)
+}
+
+/// The blocks and threads for so many vectors in packets. Small blocks spread a small call over more of
+/// the GPU's paths to memory.
+#[inline]
+pub(crate) fn grid_for_packets(vectors: usize, most_blocks: usize) -> (usize, usize) {
+    let threads = vectors.div_ceil(most_blocks).next_multiple_of(2 * WARP);
+    (vectors.div_ceil(threads), threads.min(THREADS))
 }
 
 /// The most bytes that an all-reduce on this path can have. A call on parts can have as many in each.
@@ -142,15 +154,6 @@ impl Launcher {
         }
     }
 
-    /// The blocks and threads for so many bytes of packets. Small blocks spread a small call over more
-    /// of the GPU's paths to memory.
-    #[inline]
-    fn grid_for_packets(&self, bytes: usize) -> (usize, usize) {
-        let vectors = bytes.div_ceil(VECTOR_BYTES);
-        let threads = vectors.div_ceil(self.blocks).next_multiple_of(2 * WARP);
-        (vectors.div_ceil(threads), threads.min(THREADS))
-    }
-
     /// A one-shot or two-shot all-reduce.
     ///
     /// # Safety
@@ -167,7 +170,10 @@ impl Launcher {
         stream: StreamRef<'_>,
     ) -> DriverResult<()> {
         let (blocks, threads) = match out.weight {
-            0 => self.grid_for_packets(out.row_len as usize * data_type.size()),
+            0 => grid_for_packets(
+                (out.row_len as usize * data_type.size()).div_ceil(VECTOR_BYTES),
+                self.blocks,
+            ),
             _ => (self.blocks.min(out.rows as usize), THREADS),
         };
         let call = Call {
@@ -197,7 +203,11 @@ impl Launcher {
         let longest = lengths.into_iter().fold(0, usize::max);
         let block_bytes = PIPELINE_BYTES / self.blocks / STRIPE_BYTES * STRIPE_BYTES;
         let (kernel, (blocks, threads), chunk_bytes) = if path == AllReducePath::OneShot {
-            (3, self.grid_for_packets(longest), longest)
+            (
+                3,
+                grid_for_packets(longest.div_ceil(VECTOR_BYTES), self.blocks),
+                longest,
+            )
         } else {
             let stripes = block_bytes / STRIPE_BYTES / (SLOTS_PER_SENDER * (ranks - 1));
             let most = stripes.min(LOADS / ranks.next_power_of_two()) * STRIPE_BYTES;

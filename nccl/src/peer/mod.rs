@@ -25,6 +25,6 @@ mod windows;
 
 pub(crate) use feature::Peer;
 pub(crate) use inboxes::{COUNTERS_BYTES, Peers};
-pub(crate) use launcher::{WARP, type_number};
+pub(crate) use launcher::{WARP, grid_for_packets, packet_bytes, type_number};
 pub use norm::AllReduceAddRmsNorm;
 pub(crate) use set_up::{load, set_up};

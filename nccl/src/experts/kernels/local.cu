@@ -3,11 +3,6 @@
 
 #include "routing.cuh"
 
-template <typename Body>
-__device__ void for_each_in_grid(unsigned count, Body body) {
-    for (size_t i = threadIdx.x + size_t(blockIdx.x) * blockDim.x; i < count; i += size_t(blockDim.x) * gridDim.x) body(unsigned(i));
-}
-
 // A block takes a row, and runs `body(row, offset)` for each of its vectors.
 template <typename Body>
 __device__ void for_each_vector(unsigned rows, unsigned row_bytes, Body body) {

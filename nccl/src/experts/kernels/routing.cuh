@@ -6,6 +6,12 @@
 
 #include "../../peer/kernels/bytes.cuh"
 
+template <typename Body>
+__device__ void for_each_in_grid(unsigned count, Body body) {
+#pragma unroll 1
+    for (unsigned i = threadIdx.x + blockIdx.x * blockDim.x; i < count; i += blockDim.x * gridDim.x) body(i);
+}
+
 struct Routing {
     // The program's, for a dispatch.
     const int* ids;

@@ -40,7 +40,7 @@ struct Packets {
     __device__ Vector data() const { return {{unsigned(at[0]), unsigned(at[1]), unsigned(at[2]), unsigned(at[3])}}; }
 };
 
-// One thread's sends and receives in one peers.
+// One thread's sends and receives in one call.
 class Link {
     const Peers& peers;
     const unsigned epoch;

@@ -1,5 +1,6 @@
 //! The kernels that move tokens between ranks, and those around NCCL's calls for that.
 
+use super::arithmetic::VECTOR_BYTES;
 use super::link::Link;
 use super::routing::{Matrix, Routing, bytes, numbers, part};
 use crate::cuda::heap::{JUNK, Span};
@@ -23,7 +24,7 @@ struct Call {
 
 impl Call {
     fn read(launch: &Launch) -> Self {
-        let (fields, is_dispatch) = (&mut launch.fields(), launch.name == DISPATCH.name);
+        let (fields, is_dispatch) = (&mut launch.fields(), launch.name.starts_with(DISPATCH.name));
         let link =
             (launch.parameters[0].len() == TRANSFER_BYTES).then(|| Link::read(launch, fields));
         let routing = Routing::read(launch, fields);
@@ -50,6 +51,9 @@ impl Call {
                 .for_each(|&address| link.require_mapped(address, routing.received_ids.len));
             (matrices.iter())
                 .for_each(|rows| link.require_mapped(rows.matrix.through, rows.through.len));
+            if launch.name.ends_with("in_packets") {
+                link.require_slots(slots(&routing, &matrices, is_dispatch));
+            }
         }
         Self {
             link,
@@ -200,6 +204,18 @@ impl Call {
     }
 }
 
+/// As `small.cuh` takes them.
+fn slots(routing: &Routing, matrices: &[Rows], is_dispatch: bool) -> usize {
+    let (tokens, choices) = (routing.max_tokens, routing.max_tokens * routing.top_k);
+    let row_bytes = Vec::from_iter(matrices.iter().map(|rows| rows.matrix.row_bytes));
+    match is_dispatch {
+        true => (row_bytes.iter()).fold(choices, |sum, bytes| {
+            sum + (tokens * bytes).div_ceil(VECTOR_BYTES)
+        }),
+        false => tokens * row_bytes[0].div_ceil(VECTOR_BYTES) + (matrices.len() - 1) * choices,
+    }
+}
+
 const ROUTING_BYTES: usize = 72;
 const TRANSFER_BYTES: usize = 40 + ROUTING_BYTES + 2 * 32;
 
@@ -214,6 +230,16 @@ pub const COMBINE: Kernel = Kernel {
     name: "nccl_rs_combine",
     run: |launch| Call::read(launch).combine(),
     ..DISPATCH
+};
+
+pub const DISPATCH_IN_PACKETS: Kernel = Kernel {
+    name: "nccl_rs_dispatch_in_packets",
+    ..DISPATCH
+};
+
+pub const COMBINE_IN_PACKETS: Kernel = Kernel {
+    name: "nccl_rs_combine_in_packets",
+    ..COMBINE
 };
 
 pub const OFFER_CHOICES: Kernel = Kernel {

@@ -36,6 +36,8 @@ pub static KERNELS: &[Kernel] = &[
     peer::DELAY,
     experts::DISPATCH,
     experts::COMBINE,
+    experts::DISPATCH_IN_PACKETS,
+    experts::COMBINE_IN_PACKETS,
     experts::OFFER_CHOICES,
     experts::KEEP_OWN_CHOICES,
     experts::ADD_RESULTS,
