@@ -141,10 +141,9 @@ fn compare(rank: &Rank<'_>, through_nccl: &Comm, shape: ExpertShape) -> Result {
     let mut by_token = record(rank, comm, shape, (false, calls))?;
     let mut grouped = record(rank, comm, shape, (true, calls))?;
     let mut by_nccl = record(rank, through_nccl, shape, (false, calls))?;
-    // SAFETY: the buffers have those sizes, and outlive the measurement and C's graphs.
     let [c_plain, c_windows] = [&plain, &windows].map(|tokens| {
-        rank.c
-            .record(|c| unsafe { c.enqueue_gathering(tokens, calls) })
+        // SAFETY: the buffers have those sizes, and outlive the measurement and C's graphs.
+        (rank.c).record(|c| unsafe { c.enqueue_gathering(tokens, calls) })
     });
     let (c_plain, c_windows) = (c_plain?, c_windows?);
     let [
