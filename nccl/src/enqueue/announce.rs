@@ -61,7 +61,7 @@ fn announce_one(entries: &[Entry<'_, '_>], batch: &StreamBatch<'_>, is_mixed: bo
             );
         },
     );
-    state.progress.set_ticket(launching.ticket);
+    state.progress.launch.set_ticket(launching.ticket);
     batch.launching.set(Some(launching));
     launching.differs
 }

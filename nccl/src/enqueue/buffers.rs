@@ -47,7 +47,9 @@ impl<'l, 'g> BufferGuard<'l, 'g> {
         let has_deadline = batches.iter().all(|batch| batch.target.has_deadline);
         for batch in batches {
             let sequence = batch.sequence.get().unwrap_or_default();
-            (batch.state().progress).enter_launch(sequence, is_on_helper, has_deadline);
+            (batch.state().progress)
+                .launch
+                .enter(sequence, is_on_helper, has_deadline);
         }
         Self {
             batches,
@@ -130,7 +132,7 @@ impl<'l, 'g> BufferGuard<'l, 'g> {
         for buffer in &*self.uses {
             outcome = outcome.and(self.release_use(buffer, self.batches[0].name));
         }
-        (self.batches.iter()).for_each(|batch| batch.state().progress.leave_launch());
+        (self.batches.iter()).for_each(|batch| batch.state().progress.launch.leave());
         self.is_released = true;
         outcome
     }

@@ -4,13 +4,14 @@
 //! never held across a driver call, since any of those can block behind a full launch queue.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
 use smallvec::SmallVec;
 
+use super::current_launch::CurrentLaunch;
 use super::queue::Count;
 use crate::control::Unfinished;
 use crate::ffi::cuda::{DriverResult, Event, SharedEvent, StreamId, StreamRef, beside_captures};
@@ -85,21 +86,11 @@ impl Markers {
 pub(crate) struct Progress {
     markers: Mutex<Markers>,
     device: usize,
-    /// The call that a thread is launching, or 0.
-    launching: AtomicU64,
-    ticket: AtomicU64,
-    /// The last of the program's threads to launch.
-    launcher: AtomicUsize,
-    /// That thread is a helper, for which the program waits under the deadline.
-    is_on_helper: AtomicBool,
-    /// It waits for its peers before it enters NCCL, and errors reach it there.
-    awaits_peers: AtomicBool,
+    pub launch: CurrentLaunch,
     /// Some marker has had no deadline.
     has_idled: AtomicBool,
     /// A framework captured calls, and may replay them unseen.
     is_captured: AtomicBool,
-    /// Of the launch.
-    has_deadline: AtomicBool,
     /// The communicator is closing or has lost a rank, so all of its work has a deadline.
     may_not_idle: AtomicBool,
 }
@@ -113,50 +104,6 @@ impl Progress {
         lock(&progress.markers).pending.reserve(CAPACITY);
         lock(&progress.markers).spare.reserve(CAPACITY);
         progress.replenish().map(|()| progress)
-    }
-
-    pub(crate) fn enter_launch(&self, sequence: u64, is_on_helper: bool, has_deadline: bool) {
-        self.has_deadline.store(has_deadline, Ordering::Relaxed);
-        self.is_on_helper.store(is_on_helper, Ordering::Relaxed);
-        self.launching.store(sequence, Ordering::Relaxed);
-        if !is_on_helper {
-            self.launcher.store(calling_thread(), Ordering::Relaxed);
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn set_ticket(&self, ticket: u64) {
-        self.ticket.store(ticket, Ordering::Relaxed);
-    }
-
-    pub(crate) fn was_launched_by_this_thread(&self) -> bool {
-        self.launcher.load(Ordering::Relaxed) == calling_thread()
-    }
-
-    pub(crate) fn leave_launch(&self) {
-        self.launching.store(0, Ordering::Release);
-        self.awaits_peers.store(false, Ordering::Release);
-    }
-
-    pub(crate) fn set_awaits_peers(&self, awaits_peers: bool) {
-        self.awaits_peers.store(awaits_peers, Ordering::Release);
-    }
-
-    pub(crate) fn awaits_peers(&self) -> bool {
-        self.awaits_peers.load(Ordering::Acquire)
-    }
-
-    fn launching_call(&self) -> Option<u64> {
-        Some(self.launching.load(Ordering::Acquire)).filter(|&call| call != 0)
-    }
-
-    pub(crate) fn is_launching(&self) -> bool {
-        self.launching_call().is_some()
-    }
-
-    /// Whether a thread of the program's is in a launch, where no error can reach it.
-    pub(crate) fn is_program_launching(&self) -> bool {
-        !self.awaits_peers() && self.is_launching() && !self.is_on_helper.load(Ordering::Relaxed)
     }
 
     pub(crate) fn note_capture(&self) {
@@ -190,13 +137,13 @@ impl Progress {
 
     /// The oldest call not known to have finished.
     pub(crate) fn unfinished_call(&self) -> Option<u64> {
-        let launching = self.launching_call();
+        let launching = self.launch.call();
         lock(&self.markers).marked_call().or(launching)
     }
 
     /// As of the last refresh.
     pub(crate) fn unfinished(&self) -> Unfinished {
-        let (is_launching, markers) = (self.is_launching(), lock(&self.markers));
+        let (is_launching, markers) = (self.launch.is_under_way(), lock(&self.markers));
         let oldest = markers.pending.iter().find(|it| it.sequence.is_some());
         Unfinished {
             oldest: oldest.map(|marker| marker.ticket),
@@ -232,7 +179,7 @@ impl Progress {
     pub(crate) fn stalled_for(&self) -> Option<Duration> {
         let mut markers = lock(&self.markers);
         let obstacle = match markers.pending.is_empty() {
-            true => Obstacle::Launch(self.launching_call()?),
+            true => Obstacle::Launch(self.launch.call()?),
             false => Obstacle::Marker(markers.passed + 1),
         };
         let first_seen = &mut markers.first_seen;
@@ -245,7 +192,7 @@ impl Progress {
     pub(crate) fn late_for(&self) -> Option<Duration> {
         let markers = lock(&self.markers);
         let (passed, oldest) = (markers.passed, markers.pending.front());
-        let of_launch = || self.has_deadline.load(Ordering::Relaxed);
+        let of_launch = || self.launch.has_deadline();
         let counts = oldest.map_or_else(of_launch, |marker| marker.idler.is_none());
         drop(markers);
         let stalled = self.stalled_for();
@@ -256,7 +203,7 @@ impl Progress {
 
     /// Whether any work is pending that has no deadline.
     pub(crate) fn may_idle(&self) -> bool {
-        let is_launching = self.is_launching() && !self.has_deadline.load(Ordering::Relaxed);
+        let is_launching = self.launch.is_under_way() && !self.launch.has_deadline();
         is_launching || (lock(&self.markers).pending.iter()).any(|marker| marker.idler.is_some())
     }
 
@@ -307,7 +254,9 @@ impl Progress {
     /// Whether a launch may be waiting for room in its queue, or be about to.
     pub(crate) fn may_be_blocked(&self) -> bool {
         let is_crowded = lock(&self.markers).pending.len() > CAPACITY / 4;
-        is_crowded || self.is_launching() || self.stalled_for() > Some(Duration::from_millis(5))
+        is_crowded
+            || self.launch.is_under_way()
+            || self.stalled_for() > Some(Duration::from_millis(5))
     }
 
     pub(crate) fn restart_clock(&self) {
@@ -335,9 +284,9 @@ impl Progress {
             is_lent: lent.is_some(),
             stream,
             sequence,
-            ticket: self.ticket.load(Ordering::Relaxed),
+            ticket: self.launch.ticket(),
             places,
-            idler: self.idler(self.has_deadline.load(Ordering::Relaxed)),
+            idler: self.idler(self.launch.has_deadline()),
         });
         match (markers.streams.iter_mut()).find(|(kept, _)| Arc::ptr_eq(kept, keep)) {
             Some((_, last)) => *last = number,

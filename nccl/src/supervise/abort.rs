@@ -178,7 +178,7 @@ pub(super) fn begin_because(state: &Arc<CommState>, reason: &str) {
 
 /// The thread that launches knows of a cancel only if it is the one that asks for it.
 pub(super) fn note_own_choice(state: &CommState) {
-    if state.progress.was_launched_by_this_thread() {
+    if state.progress.launch.was_last_made_by_this_thread() {
         state.channel.note_told();
     }
 }

@@ -165,7 +165,7 @@ fn advice(state: &CommState, stuck: Option<&Record>) -> Vec<String> {
                 .into(),
         );
     }
-    if state.progress.is_program_launching() || state.progress.awaits_peers() {
+    if state.progress.launch.holds_the_program() || state.progress.launch.awaits_peers() {
         advice.push(
             "if one thread drives several ranks, put their calls in one `nccl::group`".into(),
         );

@@ -79,7 +79,8 @@ pub(crate) fn on_helper<T: Send + 'static>(
                 abort_what_holds_up(state);
             }
             // A shrink or a revoke goes on without the dead.
-            let is_launching = state.progress.is_launching() && matches!(health, Health::Ready);
+            let is_launching =
+                state.progress.launch.is_under_way() && matches!(health, Health::Ready);
             let died = state
                 .channel
                 .failure()

@@ -17,7 +17,7 @@ pub(crate) fn await_peers(
     operation: &'static str,
     is_counted: bool,
 ) -> Result<()> {
-    (states.iter()).for_each(|state| state.progress.set_awaits_peers(true));
+    (states.iter()).for_each(|state| state.progress.launch.set_awaits_peers(true));
     let backoff = Backoff::sleeping(8, Duration::from_micros(100), Duration::from_millis(100));
     let mut waiting = Vec::from_iter(states.iter().map(|state| (state, None)));
     while let Some((state, round)) = waiting.last_mut() {
@@ -33,7 +33,7 @@ pub(crate) fn await_peers(
     for state in states {
         state.channel.enter_connecting();
         state.progress.restart_clock();
-        state.progress.set_awaits_peers(false);
+        state.progress.launch.set_awaits_peers(false);
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ pub(crate) fn add(state: &Arc<CommState>) {
     exit::skip_handlers_if(|| {
         self::all()
             .iter()
-            .any(|state| state.progress.is_launching())
+            .any(|state| state.progress.launch.is_under_way())
     });
 }
 
@@ -31,7 +31,7 @@ pub(super) fn all() -> Vec<Arc<CommState>> {
 
 /// Whether a thread of the program's is in a launch, on any communicator.
 pub(crate) fn is_program_launching() -> bool {
-    (all().iter()).any(|state| state.progress.is_program_launching())
+    (all().iter()).any(|state| state.progress.launch.holds_the_program())
 }
 
 /// The program will be handed an error within `delay`.

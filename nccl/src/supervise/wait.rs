@@ -68,7 +68,8 @@ fn is_soon_idle(target: &StreamTarget, marker: u64) -> bool {
         (&target.state.progress, target.stream(), Backoff::spinning());
     for turn in 1.. {
         match stream.is_idle() {
-            Ok(false) if backoff.waited() < FAILURE_INTERVAL && !progress.is_launching() => {}
+            Ok(false) if backoff.waited() < FAILURE_INTERVAL && !progress.launch.is_under_way() => {
+            }
             is_idle => return is_idle == Ok(true) && progress.pass_on(stream.id(), marker),
         }
         // Other work may keep the stream busy.

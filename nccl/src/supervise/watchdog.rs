@@ -53,9 +53,9 @@ fn hopeless(state: &CommState) -> Option<Error> {
 fn is_stuck(state: &CommState) -> bool {
     let progress = &state.progress;
     let is_running = state.health.get().teardown() == Teardown::NotStarted;
-    let has_work = progress.is_program_launching() || progress.has_marked_calls() && is_running;
+    let has_work = progress.launch.holds_the_program() || progress.has_marked_calls() && is_running;
     let is_late = |timeout| progress.late_for() >= Some(timeout + grace(timeout));
-    let is_hopeless = || progress.is_program_launching() && hopeless(state).is_some();
+    let is_hopeless = || progress.launch.holds_the_program() && hopeless(state).is_some();
     has_work
         && (state.timeout().is_some_and(is_late) || is_hopeless())
         && !registry::is_watchdog_paused()
@@ -67,7 +67,7 @@ fn act(state: &Arc<CommState>) {
         None => diagnosis::timeout(state, "the watchdog"),
     };
     let action = state.params.settings.watchdog;
-    let place = if state.progress.is_program_launching() {
+    let place = if state.progress.launch.holds_the_program() {
         "is blocked inside an NCCL launch"
     } else {
         "is not in a wait that could return this error"
