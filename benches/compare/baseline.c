@@ -224,6 +224,8 @@ int c_send_tokens(const struct rank *r, const struct tokens *t, uint64_t counts,
     int sent[16], *received = sent + ranks;
     while (times--) {
         TRY(r->group_start() || exchange(r, ranks, counts, 4, ones, counts + 4 * ranks, ones, 1, 4) || r->group_end());
+        // A copy to pageable memory must not wait for a rank that shares the GPU.
+        TRY(r->synchronize(r->stream));
         TRY(r->copy_to_host(sent, counts, 8 * ranks, r->stream) || r->synchronize(r->stream));
         TRY(r->group_start() || exchange(r, ranks, t->x, 0, sent, t->rows, received, t->count, row));
         TRY(exchange(r, ranks, t->choices, 0, sent, t->all_choices, received, t->count, t->top_k * 8) || r->group_end());

@@ -5,7 +5,7 @@
 #include <memory>
 
 constexpr const char* MACHINE = "one GPU that the ranks share";
-constexpr unsigned DEFAULT_CALLS = 1'000'000, CALLS_PER_DEFINITION = 256;
+constexpr unsigned DEFAULT_CALLS = 100'000, CALLS_PER_DEFINITION = 256;
 constexpr unsigned SLOTS = 4096, BLOCKS = 4, MOST_THREADS = 512, HELPER_BLOCKS = 4, HELPER_THREADS = 512;
 
 #define DEVICE_VARIABLE __device__

@@ -5,6 +5,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
+use cudarc::driver::DevicePtrMut;
+
 use super::dispatch::Dispatch;
 use super::feature::BadIds;
 use super::grouping::Grouping;
@@ -16,6 +18,7 @@ use crate::comm::Comm;
 use crate::enqueue::check::check_eager_target;
 use crate::feature::Features;
 use crate::ffi::cuda::Span;
+use crate::ffi::memory::fill;
 use crate::memory::block::Users;
 use crate::memory::{CommBuffer, MemoryKind};
 use crate::operations::signature::{Kind, Signature};
@@ -113,12 +116,14 @@ impl Comm {
             Some((memory, peer)) => (memory, Some(peer)),
             None => (self.alloc(bytes, MemoryKind::Plain)?, None),
         };
-        // A dispatch that is aborted leaves them as they are, and the experts behind it still run.
-        let no_experts = vec![u8::MAX; layout.ids.len()];
-        (self
-            .stream()
-            .memcpy_htod(&no_experts, &mut memory.slice_mut(layout.ids.clone())))
-        .map_err(failed)?;
+        // The ids start as -1, since an aborted dispatch leaves them as they are and the experts still run.
+        {
+            let (stream, mut ids) = (self.stream(), memory.slice_mut(layout.ids.clone()));
+            let ((address, _recorded), bytes) = (ids.device_ptr_mut(stream), layout.ids.len());
+            // SAFETY: that is the view, which cudarc has ordered with this stream.
+            unsafe { fill(Span { address, bytes }, u8::MAX, self.target.stream()) }
+                .map_err(failed)?;
+        }
         let layer = Layer {
             shape,
             data_type: T::DATA_TYPE,

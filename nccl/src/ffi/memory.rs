@@ -75,10 +75,10 @@ pub(crate) unsafe fn download(
 
 /// # Safety
 /// When `stream` reaches this point, it may write `span`.
-pub(crate) unsafe fn zero(span: Span, stream: StreamRef<'_>) -> DriverResult<()> {
+pub(crate) unsafe fn fill(span: Span, byte: u8, stream: StreamRef<'_>) -> DriverResult<()> {
     queue::take(1);
     // SAFETY: the caller vouches for the range.
-    unsafe { result::memset_d8_async(span.address, 0, span.bytes, stream.raw()) }
+    unsafe { result::memset_d8_async(span.address, byte, span.bytes, stream.raw()) }
 }
 
 /// # Safety

@@ -99,6 +99,10 @@ unsafe fn launch(
             operation.path = Some(path);
             trial.run(operation)?;
         }
+        // NCCL may connect for the next case, which on a shared GPU waits for this one's kernels.
+        if path == Nccl {
+            trial.synchronize()?;
+        }
     }
     Ok(())
 }
@@ -124,7 +128,6 @@ pub(super) fn run(
         }
         launch(trial, collectives, Nccl, addresses[0])?;
         // NCCL has connected and every rank is here, so only the kernels count against the limit.
-        trial.synchronize()?;
         for (path, address) in PATHS.into_iter().zip(addresses).skip(1) {
             launch(trial, collectives, path, address)?;
         }

@@ -16,7 +16,7 @@ use crate::comm::Comm;
 use crate::feature::Features;
 use crate::ffi::cuda::DriverResult;
 use crate::ffi::mapping::Mapping;
-use crate::ffi::memory::zero;
+use crate::ffi::memory::fill;
 use crate::host::exchange::Exchange;
 use crate::memory::block::{Block, MemoryKind, Users};
 use crate::operations::signature::Kind;
@@ -119,7 +119,7 @@ fn map_inboxes(trial: &Exchange<'_>) -> Result<Result<Mapping, String>> {
     let mut block = Block::new(state, INBOX_BYTES)?;
     let mut map = || {
         // SAFETY: the block is so long, and is released behind this stream.
-        unsafe { zero(block.span, trial.target.stream()) }.map_err(trial.failed())?;
+        unsafe { fill(block.span, 0, trial.target.stream()) }.map_err(trial.failed())?;
         trial.synchronize()?;
         block.register(state, MemoryKind::Window, Users::OwnKernels)?;
         block.map(state)

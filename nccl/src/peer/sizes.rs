@@ -5,6 +5,7 @@ use super::trial::Collective::{self, AllGather};
 use crate::ffi::cuda::Span;
 use crate::ffi::device;
 use crate::host::exchange::Exchange;
+use crate::types::agreement::groups;
 use crate::types::error::Result;
 use crate::types::paths::AllReducePath::{self, Direct, OneShot, Pipelined, TwoShot};
 use crate::types::paths::{AllReducePaths, PartPaths};
@@ -21,8 +22,15 @@ pub(super) fn choose(
     let state = &trial.target.state;
     let (settings, ranks) = (state.params.settings.sums, state.size);
     // NCCL's window kernels then let the switch add and copy, which the set-up cannot time.
-    let has_multicast = ranks > 2 && device::has_multicast(state.context.cu_device());
-    let has_multicast = trial.gather(&has_multicast)?.contains(&true);
+    // Ranks that share a GPU get none.
+    let gpu = state.context.cu_device();
+    let own = (
+        device::has_multicast(gpu),
+        device::uuid(gpu).map_err(trial.failed())?,
+    );
+    let all = trial.gather(&own)?;
+    let gpus = groups(all.iter().map(|(_, uuid)| uuid)).len();
+    let has_multicast = ranks > 2 && gpus == ranks && all.iter().any(|(has, _)| *has);
 
     let (mut plain, mut in_windows) = ([Limits::default(); 3], [Limits::default(); 3]);
     for &collective in collectives {

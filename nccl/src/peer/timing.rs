@@ -6,7 +6,7 @@ use super::feature::Peer;
 use super::trial::Collective;
 use crate::feature::Features;
 use crate::ffi::cuda::{Event, Span};
-use crate::ffi::memory::zero;
+use crate::ffi::memory::fill;
 use crate::host::exchange::Exchange;
 use crate::scratch::stream_memory::Temporary;
 use crate::types::element::DataType;
@@ -95,7 +95,7 @@ pub(super) fn crossovers(
         bytes: MOST_BYTES,
     };
     // SAFETY: that is all of the memory, which is freed behind this stream.
-    unsafe { zero(plain, stream) }.map_err(failed)?;
+    unsafe { fill(plain, 0, stream) }.map_err(failed)?;
 
     let (mut crossovers, mut spent, (sizes, budget)) =
         (Crossovers::default(), Duration::ZERO, schedule(collective));

@@ -84,10 +84,12 @@ pub fn layout_for(seed: u64, layout: &Layout) -> Layout {
             "two-shot",
             "pipelined",
             "direct",
-            "two-shot",
             "one-shot",
+            "two-shot",
             "direct",
         ];
+        // So that the few default seeds reach every path, on one layout or another.
+        let seed = seed + layout.ranks as u64 * SEEDS_PER_WORLD;
         layout = layout.env("NCCL_RS_FORCE_PATH", choose(seed, &paths));
     }
     match layout.mode {

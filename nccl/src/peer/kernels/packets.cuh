@@ -52,7 +52,7 @@ class Link {
 
     __device__ char* address(unsigned to, unsigned half, unsigned from, unsigned slot) const {
         const unsigned warp = (half % (NCCL_RS_HAS(HALVES) ? 2 : 1) * peers.slots + slot) / WARP;
-        return peers.inboxes + (to * peers.inbox_bytes + warp * peers.ranks * 2 * PAIRS + slot % WARP * 16) + from * 2 * PAIRS;
+        return peers.inboxes + size_t(to) * peers.inbox_bytes + (warp * peers.ranks * 2 * PAIRS + slot % WARP * 16) + from * 2 * PAIRS;
     }
 
     __device__ void store(unsigned to, unsigned half, unsigned slot, Vector vector) const {
