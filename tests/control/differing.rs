@@ -318,7 +318,8 @@ fn across_a_gather(team: &Team) -> Result {
 fn across_an_ordered_sum(team: &Team) -> Result {
     let comm = team.new_comm(builder().reproducible(true).low_latency(false))?;
     across(team, &comm, |comm, _| {
-        let mut floats = comm.stream().alloc_zeros::<f32>(LEN).unwrap();
+        // A small sum sends no messages.
+        let mut floats = comm.stream().alloc_zeros::<f32>(1 << 20).unwrap();
         comm.all_reduce_in_place(&mut floats, Sum)
     })
 }

@@ -220,6 +220,7 @@ fn swapped_layers(fixture: &Fixture) -> Result {
         matches!(outcome, Err(Error::Mismatch { .. })),
         "{outcome:?}"
     );
+    assert_fails(outcome, "on the `Experts` and scales #");
     fixture.barrier();
     Ok(())
 }

@@ -45,9 +45,10 @@ fn on_each_path(
 /// Makes them, and checks that they take the path of the test.
 fn experts<T: Float>(fixture: &Fixture, comm: &Comm, shape: ExpertShape) -> Result<Experts<T>> {
     let experts = fixture.between_barriers(|| Ok(comm.experts(shape)?))?;
+    let why_not = comm.all_reduce_paths().why_not.as_ref();
     assert_eq!(
         experts.is_low_latency(),
-        comm.all_reduce_paths().why_not.is_none()
+        why_not.is_none_or(|why| why.starts_with("NCCL was faster"))
     );
     Ok(experts)
 }

@@ -30,6 +30,18 @@ pub fn register(suite: &mut Suite) {
         only_small_layers_take_packets,
         |case| case.emulator_only(why::EMULATOR_JUDGES).on("t2"),
     );
+    let timed = with_fixture(|fixture| {
+        assert!(
+            experts::<f32>(fixture, &fixture.comm, crate::launches::shape(fixture))?
+                .is_low_latency()
+        );
+        by_token::<f32>(fixture)
+    });
+    (suite.case("flags::even_where_nccl_wins_the_collectives", timed))
+        .env("NCCL_RS_LOW_LATENCY", 1)
+        .env("NCCL_EMULATOR_PEER_STORES", "slow")
+        .emulator_only(why::INJECTS)
+        .on("t2");
     let old = with_fixture(by_token::<bf16>);
     (suite
         .case("nccl::by_token_on_the_oldest_release", old)

@@ -23,6 +23,20 @@ pub fn register(suite: &mut Suite) {
         case(suite, path, "on_two_streams", on_two_streams).on("p2,t2");
         case(suite, path, "in_checking_mode", in_checking_mode).on("t2");
     }
+    case(
+        suite,
+        Ordered,
+        "grouped_with_a_message",
+        grouped_with_a_message,
+    )
+    .on("p2,t2");
+    case(
+        suite,
+        Ordered,
+        "a_large_sum_beside_messages",
+        a_large_sum_beside_messages,
+    )
+    .on("p3");
     for path in PEER_PATHS {
         case(
             suite,
@@ -59,7 +73,7 @@ fn let_rank_0_lead(fixture: &Fixture) {
     }
 }
 
-/// Beside messages, which NCCL must not pair with those of the ordered path.
+/// Beside messages.
 fn in_a_group(fixture: &Fixture, path: AllReducePath) -> Result {
     let (comm, (next, previous)) = (&*fixture.comm, fixture.neighbours());
     let side = comm.on(&fixture.side);
@@ -94,6 +108,32 @@ fn in_a_group(fixture: &Fixture, path: AllReducePath) -> Result {
     })?;
     assert_bits(fixture, &x, &read(fixture, &lone_x)?)?;
     assert_bits(fixture, &residual, &read(fixture, &lone_residual)?)
+}
+
+/// NCCL must not pair those with the sum's own. Rank 0 makes its calls one by one.
+fn a_large_sum_beside_messages(fixture: &Fixture, path: AllReducePath) -> Result {
+    const REPEATS: usize = 400;
+    let (comm, (next, previous)) = (&*fixture.comm, fixture.neighbours());
+    let large = || fixture.upload(&values::<f32>(comm.rank(), LEN).repeat(REPEATS));
+    let (mut x, mut y, mut z) = (large()?, large()?, terms(fixture)?);
+    let (sent, mut received) = (fixture.terms(7)?, fixture.untouched(7)?);
+    together(fixture, path, || {
+        let sums = [&mut x, &mut y, &mut z].map(|buffer| AllReduce::in_place(buffer, Sum));
+        if comm.rank() == 0 {
+            comm.send_recv(&sent, &mut received, next, previous)?;
+            return sums.into_iter().try_for_each(|sum| comm.run(sum));
+        }
+        nccl::group(|group| {
+            group.add(comm, SendTo::new(&sent, next))?;
+            sums.into_iter().try_for_each(|sum| group.add(comm, sum))?;
+            group.add(comm, RecvFrom::new(&mut received, previous))
+        })
+    })?;
+    for large in [x, y] {
+        assert_bits(fixture, &large, &summed(fixture, 1).repeat(REPEATS))?;
+    }
+    assert_bits(fixture, &z, &summed(fixture, 1))?;
+    fixture.assert_holds(&received, &terms_of(previous, 7))
 }
 
 /// The others make the same collectives one by one. NCCL adds the integers.

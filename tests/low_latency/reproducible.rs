@@ -21,6 +21,13 @@ pub fn register(suite: &mut Suite) {
         each_type!(parts(fixture, path))
     })
     .on("p1,p3,t4");
+    case(
+        suite,
+        Ordered,
+        "reproducible::large_parts",
+        |fixture, path| parts_of::<bf16>(fixture, path, 250_001),
+    )
+    .on("p3");
     case(suite, OneShot, "reproducible::parts", parts::<bf16>).on("p3");
     case(suite, Pipelined, "reproducible::parts", |fixture, path| {
         each_type!(parts(fixture, path))
@@ -88,26 +95,31 @@ fn in_chunks(fixture: &Fixture, path: AllReducePath) -> Result {
     Ok(())
 }
 
-/// Each gives its part of an all-reduce's bits. The parts are no whole vectors.
 fn parts<T: Float>(fixture: &Fixture, path: AllReducePath) -> Result {
-    const PART: usize = 333;
+    parts_of::<T>(fixture, path, 333)
+}
+
+/// Each gives its part of an all-reduce's bits. The parts are no whole vectors.
+fn parts_of<T: Float>(fixture: &Fixture, path: AllReducePath, each: usize) -> Result {
     let (comm, rank, size) = (&*fixture.comm, fixture.rank(), fixture.size());
-    let (len, root) = (size * PART, size - 1);
+    let (len, root) = (size * each, size - 1);
     let terms = || fixture.upload(&values::<T>(rank, len));
     // Rank 0 has none, unless it is alone.
-    let mut counts = vec![PART; size];
-    counts[0] -= PART;
-    counts[root] += PART;
+    let mut counts = vec![each; size];
+    counts[0] -= each;
+    counts[root] += each;
     let (own, start) = (
-        rank * PART..(rank + 1) * PART,
+        rank * each..(rank + 1) * each,
         counts[..rank].iter().sum::<usize>(),
     );
     for (op, divisor) in [(Sum, 1), (Avg, size)] {
         let all = ordered_sum(size, divisor, |rank| values::<T>(rank, len));
-        let (src, mut part) = (terms()?, fixture.upload(&values::<T>(0, PART))?);
+        let (src, mut part) = (terms()?, fixture.upload(&values::<T>(0, each))?);
         let (mut in_place, mut reduced) = (terms()?, terms()?);
         let mut uneven = fixture.upload(&values::<T>(0, counts[rank]))?;
+        let mut whole = terms()?;
         together(fixture, path, || {
+            comm.all_reduce_in_place(&mut whole, op)?;
             comm.reduce_scatter(&src, &mut part, op)?;
             comm.reduce_scatter_uneven(&src, &mut uneven, &counts, op)?;
             comm.reduce_scatter_in_place(&mut in_place, op)?;
@@ -117,6 +129,7 @@ fn parts<T: Float>(fixture: &Fixture, path: AllReducePath) -> Result {
         assert_bits(fixture, &part, &all[own.clone()])?;
         assert_bits(fixture, &uneven, &all[start..start + counts[rank]])?;
         assert_bits(fixture, &in_place, &all)?;
+        assert_bits(fixture, &whole, &all)?;
         assert_bits(
             fixture,
             &reduced,

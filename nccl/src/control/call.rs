@@ -162,6 +162,11 @@ impl Call {
         let mut text = signature.to_string();
         if let Some(elements) = self.elements.filter(|_| signature.is_collective()) {
             text += &format!(" with {elements} elements between these two ranks");
+        } else if matches!(
+            signature.kind,
+            Kind::Dispatch | Kind::Combine | Kind::CombineInMessages
+        ) {
+            text += &format!(" on the `Experts` and scales #{:08x}", signature.lengths);
         } else if signature.lengths != 0 {
             text += &format!(" of parts #{:08x}", signature.lengths);
         }

@@ -1,7 +1,7 @@
 //! The round in which each call of a group begins.
 //!
 //! A peer may make the same collectives one by one. NCCL runs those of a group in order, but our kernels
-//! start at once, and an ordered sum takes several rounds. So each begins only after those before it.
+//! start at once, and a large ordered sum takes several rounds. So each begins only after those before it.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::feature::entry::Entry;
 
 /// Empty if all begin in round 0, as messages always do.
 pub(super) fn first_rounds(entries: &[Entry<'_, '_>]) -> Vec<usize> {
-    let is_own = |entry: &Entry<'_, '_>| entry.plan.has_peer_kernel || entry.plan.rounds > 1;
+    let is_own = |entry: &Entry<'_, '_>| entry.plan.has_peer_kernel || entry.plan.sends_later;
     if !entries
         .iter()
         .any(|it| it.target.state.has_own_sums && is_own(it))
@@ -29,7 +29,13 @@ pub(super) fn first_rounds(entries: &[Entry<'_, '_>]) -> Vec<usize> {
         });
         let (_, last, is_pending) = &mut all[index];
         let first = *last + usize::from(entry.plan.has_peer_kernel && *is_pending);
-        (*last, *is_pending) = (first + entry.plan.rounds - 1, !is_own(entry));
+        // Other calls' later rounds involve no peer.
+        let later = if entry.plan.sends_later {
+            entry.plan.rounds - 1
+        } else {
+            0
+        };
+        (*last, *is_pending) = (first + later, !is_own(entry));
         first
     };
     entries.iter().map(first_round).collect()

@@ -70,6 +70,9 @@ impl Comm {
     /// [`low_latency`](crate::CommBuilder::low_latency), within a host, this crate's kernels move the
     /// tokens. Otherwise NCCL does, with the same layout and the same bits.
     ///
+    /// For [your own capture](Self::allow_capture), call this on the handle that you capture on. Like any
+    /// buffer there, the memory must not have cudarc's events.
+    ///
     /// # Errors
     /// [`Error::Mismatch`](crate::Error::Mismatch) if the ranks' shapes or types differ. It is also an error
     /// if the shape breaks a rule of [`ExpertShape`], or as for [`alloc`](Self::alloc).
@@ -344,7 +347,7 @@ impl<'a, T: Element> ExpertsMut<'a, T> {
         );
         if !Arc::ptr_eq(&comm.target.state, &own.target.state) {
             return Err(origin.invalid(
-                "the handle is another communicator's. Use one of that which made the experts",
+                "the handle is another communicator's. Use a handle of the one that made these experts",
             ));
         }
         if !x.len.is_multiple_of(hidden) {

@@ -161,8 +161,8 @@ impl<'a, T: Element, Q: Element> Received<'a, T, Q> {
     /// Copies the rows into `rows`, grouped by expert, as a grouped matrix product takes them.
     ///
     /// Each of this rank's experts gets a row for each choice of it, in the order of ranks and tokens. Its
-    /// group starts at a multiple of `alignment` rows, and is padded with zeros. `rows` has room for
-    /// [`grouped_rows`](crate::Experts::grouped_rows), and what follows the last group is left alone.
+    /// group starts at a multiple of `alignment` rows, and is padded with zeros. `rows` holds exactly
+    /// [`grouped_rows`](crate::Experts::grouped_rows) rows, and what follows the last group is left alone.
     ///
     /// # Errors
     /// If `alignment` is 0, `rows` has another length, or the rows have scales.

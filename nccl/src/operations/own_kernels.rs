@@ -68,8 +68,13 @@ pub(crate) trait OwnKernels: Send + Sync + RefUnwindSafe {
     /// and so does the residual, in whole rows of the weight's length.
     unsafe fn enqueue(&self, sum: OwnSum, args: &LaunchArgs) -> Result<Status>;
 
-    /// As [`prepare`](Self::prepare), for a call whose longest part has so many `bytes`.
-    fn prepare_parts(&self, path: AllReducePath, bytes: usize, plan: Plan) -> DriverResult<Plan>;
+    /// As [`prepare`](Self::prepare), for a call with so many `bytes` in its longest part and in its input.
+    fn prepare_parts(
+        &self,
+        path: AllReducePath,
+        bytes: (usize, usize),
+        plan: Plan,
+    ) -> DriverResult<Plan>;
 
     /// # Safety
     /// As [`OwnParts::enqueue`].
@@ -124,7 +129,7 @@ impl OwnParts {
 
     /// # Safety
     /// The call was [prepared](OwnKernels::prepare_parts), and has at most one part for each rank. Those
-    /// of a sum lie in the input, and this rank may write as much as its part at `own`. Those of an
+    /// of a sum make up the input, and this rank may write as much as its part at `own`. Those of an
     /// all-gather lie in the output, and this rank may read so much there.
     pub(super) unsafe fn enqueue(
         &self,

@@ -44,7 +44,7 @@ kinds! {
     Dispatch "dispatch",
     Experts "experts",
     Gather "gather",
-    GroupRows "group_rows",
+    GroupRows "group_by_expert",
     Grow "grow",
     LowLatency "low_latency",
     Mesh "mesh",

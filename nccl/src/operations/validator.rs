@@ -209,7 +209,8 @@ impl Validator<'_> {
                 has_input: call.plan.has_input,
                 ..Plan::SIMPLE
             };
-            let plan = (self.comm.kernels).prepare_parts(path, len * data_type.size(), plan);
+            let bytes = (len * data_type.size(), call.operands[0].bytes());
+            let plan = (self.comm.kernels).prepare_parts(path, bytes, plan);
             call.plan = plan.map_err(|error| self.origin().cuda(error))?;
         }
         Ok(call)

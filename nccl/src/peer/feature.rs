@@ -222,7 +222,7 @@ impl OwnKernels for Peer {
     }
 
     fn uses_windows(&self) -> bool {
-        self.paths().why_not.is_none()
+        self.paths().have_passed
     }
 
     fn add_window(&self, own: Span, mapping: Option<Mapping>) {
@@ -267,7 +267,7 @@ impl OwnKernels for Peer {
             match (sum.path, args.round) {
                 (AllReducePath::Ordered, _) => (
                     ordered::enqueue(sum, local, args)?,
-                    ordered::last_round(sum),
+                    ordered::last_round(sum, args.size),
                 ),
                 (_, 0) => (
                     AllReduce::enqueue(args, sum.bytes / data_type.size(), sum.op.into())?,
@@ -283,7 +283,12 @@ impl OwnKernels for Peer {
         Ok(status)
     }
 
-    fn prepare_parts(&self, path: AllReducePath, bytes: usize, plan: Plan) -> DriverResult<Plan> {
+    fn prepare_parts(
+        &self,
+        path: AllReducePath,
+        (bytes, whole): (usize, usize),
+        plan: Plan,
+    ) -> DriverResult<Plan> {
         if bytes == 0 || path.is_peer_kernel() {
             return Ok(Plan {
                 has_peer_kernel: bytes > 0,
@@ -292,7 +297,7 @@ impl OwnKernels for Peer {
         }
         self.local
             .get_or_try_init(|| LocalKernels::load(&self.context))?;
-        Ok(ordered_parts::plan(bytes, self.ranks, plan))
+        Ok(ordered_parts::plan((bytes, whole), self.ranks, plan))
     }
 
     unsafe fn enqueue_parts(

@@ -13,6 +13,7 @@ mod norm;
 mod order;
 mod ordered;
 mod ordered_parts;
+mod ordered_small;
 mod self_test;
 mod set_up;
 mod side_streams;

@@ -1,6 +1,7 @@
 //! The ordered all-reduce, in which NCCL moves the data and a kernel of ours adds it in rank order.
 
 use super::local::LocalKernels;
+use super::ordered_small;
 use crate::ffi::cuda::{DriverResult, Span};
 use crate::ffi::memory::copy;
 use crate::ffi::nccl::Status;
@@ -15,17 +16,20 @@ use crate::types::paths::VECTOR_BYTES;
 pub(super) const CHUNK_BYTES: usize = 16 << 20;
 
 pub(super) fn plan(sum: OwnSum, ranks: usize, plan: Plan) -> Plan {
-    Plan {
+    ordered_small::plan(sum.bytes, ranks, plan).unwrap_or(Plan {
         is_compound: true,
         sends_later: true,
-        rounds: last_round(sum) + 1,
+        rounds: last_round(sum, ranks) + 1,
         scratch_bytes: 2 * ranks * part_bytes(sum, 0, ranks),
         ..plan
-    }
+    })
 }
 
-pub(super) fn last_round(sum: OwnSum) -> usize {
-    1 + 2 * sum.bytes.div_ceil(CHUNK_BYTES)
+pub(super) fn last_round(sum: OwnSum, ranks: usize) -> usize {
+    match ordered_small::fits(sum.bytes, ranks) {
+        true => 1,
+        false => 1 + 2 * sum.bytes.div_ceil(CHUNK_BYTES),
+    }
 }
 
 fn chunk_bytes(sum: OwnSum, chunk: usize) -> usize {
@@ -48,6 +52,19 @@ pub(super) unsafe fn enqueue(
     kernels: &LocalKernels,
     args: &LaunchArgs,
 ) -> Result<Status> {
+    let divisor = divisor(sum.op, args.size);
+    if ordered_small::fits(sum.bytes, args.size) {
+        // SAFETY: the contract is the same.
+        return unsafe {
+            ordered_small::enqueue(
+                kernels,
+                sum.bytes,
+                (0..sum.bytes, args.output),
+                divisor,
+                args,
+            )
+        };
+    }
     let Some(step) = args.round.checked_sub(1) else {
         return Ok(Status::Done);
     };
@@ -63,7 +80,7 @@ pub(super) unsafe fn enqueue(
     if step % 2 == 0 && chunk > 0 {
         copy_chunk(chunk - 1, args.output + start(chunk - 1), ours).map_err(failed)?;
     }
-    if args.round == last_round(sum) {
+    if args.round == last_round(sum, args.size) {
         return Ok(Status::Done);
     }
 
@@ -74,10 +91,7 @@ pub(super) unsafe fn enqueue(
         // SAFETY: each half of the scratch memory has a part for each rank.
         return unsafe { (args.at(ours, received)).exchange(args.parts(count), args.parts(count)) };
     }
-    let (address, divisor) = (
-        ours + (args.rank * bytes) as u64,
-        divisor(sum.op, args.size),
-    );
+    let address = ours + (args.rank * bytes) as u64;
     let (own, parts) = (Span { address, bytes }, (received, args.size));
     // SAFETY: each half of the scratch memory has a part for each rank, of whole vectors.
     unsafe {

@@ -2,6 +2,7 @@
 
 use super::local::LocalKernels;
 use super::ordered::CHUNK_BYTES;
+use super::ordered_small;
 use crate::ffi::cuda::Span;
 use crate::ffi::memory::copy;
 use crate::ffi::nccl::Status;
@@ -10,25 +11,26 @@ use crate::operations::launch_args::{LaunchArgs, Part};
 use crate::types::error::Result;
 use crate::types::paths::VECTOR_BYTES;
 
-/// `bytes` are those of the longest part, and not 0. A round takes one *slice* of each part.
-pub(super) fn plan(bytes: usize, ranks: usize, plan: Plan) -> Plan {
+/// `bytes` are those of the longest part, and not 0, and `whole` those of all. A round takes one *slice* of
+/// each part.
+pub(super) fn plan((bytes, whole): (usize, usize), ranks: usize, plan: Plan) -> Plan {
     let slice = bytes
         .min(CHUNK_BYTES.div_ceil(ranks))
         .next_multiple_of(VECTOR_BYTES);
-    Plan {
+    ordered_small::plan(whole, ranks, plan).unwrap_or(Plan {
         is_compound: true,
         sends_later: true,
         rounds: 2 + bytes.div_ceil(slice),
         scratch_bytes: 2 * ranks * slice,
         ..plan
-    }
+    })
 }
 
 /// Adds up the slices that came in the last round, and sends the next to their owners. As in the
 /// all-reduce, NCCL sees only the scratch memory, and round 0 is left out.
 ///
 /// # Safety
-/// The call has its [`plan`]. The parts lie in the input, with at most one for each rank, and this rank
+/// The call has its [`plan`]. The parts make up the input, with at most one for each rank, and this rank
 /// may write as much as its part at `own`.
 pub(super) unsafe fn enqueue(
     kernels: &LocalKernels,
@@ -36,18 +38,24 @@ pub(super) unsafe fn enqueue(
     divisor: usize,
     args: &LaunchArgs,
 ) -> Result<Status> {
+    let (size, stream) = (args.data_type.size(), args.stream_ref());
+    let own_part = parts.iter().find(|(rank, _)| *rank == args.rank);
+    let whole = parts.iter().map(|(_, part)| part.len() * size).sum();
+    if ordered_small::fits(whole, args.size) {
+        let wanted = own_part.map_or(0..0, |(_, part)| part.start * size..part.end * size);
+        // SAFETY: the contract is the same.
+        return unsafe { ordered_small::enqueue(kernels, whole, (wanted, own), divisor, args) };
+    }
     let Some(step) = args.round.checked_sub(1) else {
         return Ok(Status::Done);
     };
     let failed = |error| args.caller.origin.cuda(error);
-    let (size, stream) = (args.data_type.size(), args.stream_ref());
     let (ours, slice) = (args.scratch.address, args.scratch.bytes / 2 / args.size);
     let received = ours + (args.size * slice) as u64;
     let bytes_of =
         |(_, part): &Part, step: usize| (part.len() * size).saturating_sub(step * slice).min(slice);
     // Messages are whole vectors. What follows a slice is junk, which is never copied out.
     let padded = |bytes: usize| bytes.next_multiple_of(VECTOR_BYTES);
-    let own_part = parts.iter().find(|(rank, _)| *rank == args.rank);
     let own_bytes = |step| own_part.map_or(0, |part| bytes_of(part, step));
 
     if let Some(last) = step.checked_sub(1).filter(|&last| own_bytes(last) > 0) {

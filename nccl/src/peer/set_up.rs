@@ -106,8 +106,13 @@ fn find_paths(mut target: StreamTarget, most_blocks: usize) -> Result<AllReduceP
     }
     let (collectives, window) = (Collective::comparable(trial)?, trial::window(trial));
     let own = self_test::run(trial, collectives, window)?;
-    let paths = (trial.first_problem(own)?)
-        .map_or_else(|| sizes::choose(trial, collectives, window), fall_back);
+    let paths = match trial.first_problem(own)? {
+        Some(problem) => fall_back(problem),
+        None => (sizes::choose(trial, collectives, window)).map(|paths| AllReducePaths {
+            have_passed: true,
+            ..paths
+        }),
+    };
     // SAFETY: it owns no mapping.
     unsafe { state.kernels.remove_window(window.address) };
     paths

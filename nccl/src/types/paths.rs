@@ -17,7 +17,7 @@ pub(crate) const THREADS: usize = 512;
 pub enum AllReducePath {
     /// NCCL's own operation.
     Nccl,
-    /// This crate's kernel, in which each rank sends every other what that needs of its input.
+    /// This crate's kernel, in which each rank sends each peer the part of its input that the peer needs.
     OneShot,
     /// This crate's kernel, in which each rank adds up a share and sends the sums to all.
     TwoShot,
@@ -78,8 +78,10 @@ pub struct AllReducePaths {
     pub all_gather: PartPaths,
     /// Whether the remaining sums take [`AllReducePath::Ordered`].
     pub is_reproducible: bool,
-    /// Why no call takes a kernel that reaches the other ranks' memory, if none does.
+    /// Why none of these calls takes a kernel that reaches the other ranks' memory, if none does.
     pub why_not: Option<String>,
+    /// The kernels have passed their test, so experts can use them even if no size here does.
+    pub(crate) have_passed: bool,
     pub(crate) in_windows: Option<Box<Self>>,
 }
 
@@ -95,6 +97,7 @@ impl AllReducePaths {
             all_gather: PartPaths::default(),
             is_reproducible,
             why_not,
+            have_passed: false,
             in_windows: None,
         }
     }

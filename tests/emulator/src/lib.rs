@@ -125,7 +125,7 @@
 //! | `NCCL_EMULATOR_NO_NVLINK` | With `1` the devices have only a PCIe host bridge in common. |
 //! | `NCCL_EMULATOR_NO_POOLS` | With `1` the devices have no memory pools. |
 //! | `NCCL_EMULATOR_DRIVER_WAITS` | With `1`, loading a module waits for the device's work. Where a process has several ranks, `cuMemAlloc` or `cuMemHostAlloc` between a thread's init and its first launch is a violation. |
-//! | `NCCL_EMULATOR_PEER_STORES` | With `lost` or `garbled`, a kernel's stores to another rank's window are that. With `unsupported`, NCCL gives no address for them. |
+//! | `NCCL_EMULATOR_PEER_STORES` | With `lost`, `garbled` or `slow`, a kernel's stores to another rank's window are that. With `unsupported`, NCCL gives no address for them. |
 //! | `NCCL_EMULATOR_FAIL` | `ncclAllReduce=3` makes that function return status 3. `ncclAllReduce=3@2` lets two calls through first. Separate several with commas. |
 //!
 //! NCCL's own `NCCL_ALGO`, `NCCL_COMM_BLOCKING`, `NCCL_CTA_POLICY`, `NCCL_GRAPH_REGISTER`, `NCCL_HOSTID`,

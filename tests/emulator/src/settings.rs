@@ -30,6 +30,7 @@ pub enum PeerStores {
     Delivered,
     Lost,
     Garbled,
+    Slow,
     /// NCCL gives no address for them.
     Unsupported,
 }
@@ -67,6 +68,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     peer_stores: setting("NCCL_EMULATOR_PEER_STORES", "lost", |text| match text {
         "lost" => Some(PeerStores::Lost),
         "garbled" => Some(PeerStores::Garbled),
+        "slow" => Some(PeerStores::Slow),
         "unsupported" => Some(PeerStores::Unsupported),
         _ => None,
     })

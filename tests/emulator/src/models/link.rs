@@ -20,6 +20,7 @@ use crate::settings::{PeerStores, SETTINGS};
 pub const WARP: usize = 32;
 const COUNTERS_BYTES: usize = 8 << 10;
 const ABORT_CHECK_INTERVAL: Duration = Duration::from_millis(2);
+const SLOW_STORES: Duration = Duration::from_millis(5);
 
 pub struct Link {
     name: &'static str,
@@ -139,6 +140,7 @@ impl Link {
             match SETTINGS.peer_stores {
                 PeerStores::Lost if peer != self.rank => continue,
                 PeerStores::Garbled if peer != self.rank => data.fill(JUNK),
+                PeerStores::Slow if peer != self.rank => std::thread::sleep(SLOW_STORES),
                 _ => {}
             }
             memory.send(tag, Piece::pack(data, 0));
