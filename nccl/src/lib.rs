@@ -5,7 +5,7 @@
 //!
 //! fn main() -> nccl::Result<()> {
 //! #   nccl_emulator::install(2).unwrap();
-//!     // A process for each GPU; under mpirun, srun or torchrun, the launcher's.
+//!     // Starts a process for each GPU, or joins those of mpirun, srun or torchrun.
 //!     nccl::spawn_processes(|comm| {
 //!         let stream = comm.stream();
 //!         let mut x = stream.clone_htod(&[1.0_f32; 1024])?;

@@ -1,7 +1,7 @@
 use nccl::ReduceOp;
 
 fn main() -> nccl::Result<()> {
-    // A process for each GPU; under mpirun, srun or torchrun, the launcher's.
+    // Starts a process for each GPU, or joins those of mpirun, srun or torchrun.
     nccl::spawn_processes(|comm| {
         let stream = comm.stream();
         let mut x = stream.clone_htod(&[comm.rank() as f32; 1024])?;
