@@ -65,8 +65,7 @@ pub struct Experts<T> {
 impl Comm {
     /// Makes the memory for experts whose rows have type `T`: f32, f16 or bf16. Collective.
     ///
-    /// It takes a little over two rows for each of all ranks' `max_tokens`, or six if that is only a
-    /// few MiB. With
+    /// It takes a little over 2 × ranks × `max_tokens` rows, or three times that in a small layer. With
     /// [`low_latency`](crate::CommBuilder::low_latency), within a host, this crate's kernels move the
     /// tokens. Otherwise NCCL does, with the same layout and the same bits.
     ///
