@@ -112,8 +112,7 @@ pub(crate) fn calls_of_all<'l, 'e: 'l, 'a: 'e>(
 #[inline(always)]
 pub(crate) fn calls_of(entry: &Entry<'_, '_>, mut add: impl FnMut(LaneId, &Call)) {
     let is_plain = matches!(entry.counts_as, CountsAs::Itself)
-        && entry.signature.is_collective()
-        && !entry.signature.is_made_of_messages()
+        && !entry.signature.has_messages()
         && !entry.target.state.has_registered.load(Ordering::Relaxed)
         && entry.operands.iter().all(|buffer| buffer.layout == 0);
     match is_plain {

@@ -18,10 +18,7 @@ impl<'e> NewConnections<'e> {
     /// Tells the other ranks of them. The handles are locked.
     #[inline(always)]
     pub(super) fn begin(entries: &[Entry<'e, '_>], is_capturing: bool) -> Self {
-        let has_messages = |entry: &Entry<'_, '_>| {
-            !entry.signature.is_collective() || entry.signature.is_made_of_messages()
-        };
-        match entries.iter().any(has_messages) {
+        match entries.iter().any(|entry| entry.signature.has_messages()) {
             true => Self::of(entries, is_capturing),
             false => Self::default(),
         }

@@ -19,7 +19,7 @@ pub(super) fn first_rounds(entries: &[Entry<'_, '_>]) -> Vec<usize> {
     // For each communicator: its last round so far, and whether NCCL launches a collective at its end.
     let mut all = Vec::<(_, usize, bool)>::new();
     let first_round = |entry: &Entry<'_, '_>| {
-        if !entry.signature.is_collective() || entry.signature.is_made_of_messages() {
+        if entry.signature.has_messages() {
             return 0;
         }
         let state = Arc::as_ptr(&entry.target.state);

@@ -136,6 +136,12 @@ impl Signature {
         )
     }
 
+    /// Whether it is a message, or a collective that is made of them.
+    #[inline]
+    pub(crate) fn has_messages(&self) -> bool {
+        !self.is_collective() || self.is_made_of_messages()
+    }
+
     /// A message of host bytes has no count that both ends know, and counts as empty.
     #[inline]
     fn bytes(&self) -> Option<usize> {

@@ -28,10 +28,8 @@ fn is_needed(launch: &Launch<'_, '_, '_>) -> bool {
     };
     // The communicator's own collectives keep their order, in rounds.
     let is_in_the_way = |entry: &Entry<'_, '_>| {
-        let has_messages =
-            !entry.signature.is_collective() || entry.signature.is_made_of_messages();
         entry.target.state.context == state.context
-            && (has_messages || !is_own(entry) && shares_a_stream(entry))
+            && (entry.signature.has_messages() || !is_own(entry) && shares_a_stream(entry))
     };
     launch.entries.len() > 1
         && (launch.entries.iter()).any(|entry| is_own(entry) && entry.plan.has_peer_kernel)

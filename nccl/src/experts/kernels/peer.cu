@@ -9,12 +9,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) nccl_rs_dispatch(const 
     dispatch(call);
 }
 
-#define TRANSFER_KERNEL(name)                                                                      \
-    extern "C" __global__ void __launch_bounds__(THREADS, 1) nccl_rs_##name(const Transfer call) { \
-        await_last_kernel();                                                                       \
-        with_most_ranks(call.peers, [&](auto most) { name<decltype(most)::RANKS>(call); });        \
-    }
-
-TRANSFER_KERNEL(combine)
-TRANSFER_KERNEL(dispatch_in_packets)
-TRANSFER_KERNEL(combine_in_packets)
+KERNEL_BY_RANKS(combine, Transfer)
+KERNEL_BY_RANKS(dispatch_in_packets, Transfer)
+KERNEL_BY_RANKS(combine_in_packets, Transfer)

@@ -17,15 +17,9 @@ ALL_REDUCE_KERNEL(F32, f32)
 ALL_REDUCE_KERNEL(F16, f16)
 ALL_REDUCE_KERNEL(Bf16, bf16)
 
-#define PARTS_KERNEL(name)                                                                        \
-    extern "C" __global__ void __launch_bounds__(THREADS, 1) nccl_rs_##name(const Parts call) {   \
-        await_last_kernel();                                                                      \
-        with_most_ranks(call.peers, [&](auto most) { name<decltype(most)::RANKS>(call); });       \
-    }
-
-PARTS_KERNEL(one_shot)
-PARTS_KERNEL(pipeline)
-PARTS_KERNEL(direct)
+KERNEL_BY_RANKS(one_shot, Parts)
+KERNEL_BY_RANKS(pipeline, Parts)
+KERNEL_BY_RANKS(direct, Parts)
 
 // Holds a stream up while the host fills it, so that the calls behind can be timed without the host.
 extern "C" __global__ void nccl_rs_delay(unsigned long long duration) {

@@ -83,3 +83,10 @@ template <typename Body>
 __device__ void with_most_ranks(const Peers& peers, Body body) {
     peers.ranks == 2 ? body(Most<2>()) : peers.ranks <= 4 ? body(Most<4>()) : body(Most<MOST_RANKS>());
 }
+
+// The kernel that runs `name` with such a bound, on an argument that has `peers`.
+#define KERNEL_BY_RANKS(name, Argument)                                                            \
+    extern "C" __global__ void __launch_bounds__(THREADS, 1) nccl_rs_##name(const Argument call) { \
+        await_last_kernel();                                                                       \
+        with_most_ranks(call.peers, [&](auto most) { name<decltype(most)::RANKS>(call); });        \
+    }
