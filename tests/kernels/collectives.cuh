@@ -9,7 +9,8 @@ constexpr float EPS = 0.01f;
 enum Path { ONE_SHOT, TWO_SHOT, PARTS_IN_PACKETS, PIPELINED, DIRECT, PATHS };
 
 class World : public Ranks {
-    static constexpr unsigned MOST_CHUNK_BYTES = SLOTS * 2;
+    // It has several pieces, and the last is short.
+    static constexpr unsigned MOST_CHUNK_BYTES = 2 * PIECE_BYTES<1> + 48;
 
     // An inbox has the packets, the pipeline's slots, and the buffers that stand for windows.
     static unsigned block_bytes(unsigned ranks) { return 16 * (ranks - 1) * MOST_CHUNK_BYTES; }
@@ -62,12 +63,13 @@ class World : public Ranks {
             shape.row_len = shape.starts[rank + 1] = shape.starts[rank] + length;
             parts.starts[rank] = shape.starts[rank] * SIZE, parts.lengths[rank] = length * SIZE;
         }
-        parts.longest = most * SIZE, parts.input_step = parts.output_step = inbox_bytes;
+        parts.input_step = parts.output_step = inbox_bytes;
         parts.slots_start = packet_bytes(ranks), parts.block_bytes = block_bytes(ranks);
-        parts.chunk_bytes = path == PARTS_IN_PACKETS ? parts.longest : MOST_CHUNK_BYTES >> random() % 3;
+        parts.chunk_bytes = path == PARTS_IN_PACKETS ? most * SIZE : random() % 8 == 0 ? MOST_CHUNK_BYTES : SLOTS * 2 >> random() % 3;
         parts.data_type = data_type, parts.divisor = shape.divisor, parts.shares = !shape.skips_sharing;
         // With flags the ranks agree on the blocks, and in windows on the offset.
         const unsigned blocks = 1 + random() % BLOCKS, offset = random() % 2 ? random() % 8 : 0;
+        parts.tiles = (most * SIZE - 1) / (blocks * parts.chunk_bytes) + 1;
         const auto kernel = path == PIPELINED ? nccl_rs_pipeline : path == DIRECT ? nccl_rs_direct : nccl_rs_one_shot;
         for (unsigned rank = 0; rank < callers; ++rank) {
             shape.offset = path == DIRECT || random() % 2 ? offset : random() % 8;

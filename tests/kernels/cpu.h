@@ -197,6 +197,8 @@ inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value)
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline float widen_f16(unsigned short bits) { return same_bits<_Float16>(bits); }
 inline unsigned narrow_f16(float value) { return same_bits<unsigned short>(_Float16(value)); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
@@ -221,6 +223,11 @@ T __shfl_xor_sync(unsigned, T value, unsigned distance) {
     return cpu::in_warp(same_bits<unsigned>(value), [&](unsigned* all) { return same_bits<T>(all[threadIdx.x % 32 ^ distance]); });
 }
 
+template <typename T>
+T __shfl_sync(unsigned, T value, unsigned lane) {
+    return cpu::in_warp(same_bits<unsigned>(value), [&](unsigned* all) { return same_bits<T>(all[lane]); });
+}
+
 inline unsigned __reduce_or_sync(unsigned, unsigned bits) {
     return cpu::in_warp(bits, [](unsigned* all) { return std::accumulate(all, all + 32, 0u, std::bit_or<>()); });
 }
@@ -242,12 +249,15 @@ inline void store_to_system(char* to, cpu::Word first, cpu::Word second) {
     cpu::store_late((cpu::Word*)to + 1, second);
 }
 
-inline void store_16_bytes(char* to, const unsigned (&words)[4]) {
+inline void store_16_bytes_if(bool is_wanted, char* to, const unsigned (&words)[4]) {
+    if (!is_wanted) return;
     const auto pair = [&](unsigned i) { return cpu::Word(words[i + 1]) << 32 | words[i]; };
     const bool is_own = to >= cpu::rank->inbox && to < cpu::rank->inbox_end;
     if (to >= cpu::inboxes && to < cpu::inboxes_end && !is_own) return store_to_system((char*)((Words*)to)->at, pair(0), pair(2));
     *(Words*)to = {{words[0], words[1], words[2], words[3]}};
 }
+
+inline void stream_16_bytes_if(bool is_wanted, char* to, const unsigned (&words)[4]) { store_16_bytes_if(is_wanted, to, words); }
 
 inline void load_from_system(const char* from, cpu::Word& first, cpu::Word& second) {
     cpu::require_own(from);
@@ -266,12 +276,10 @@ inline void store_release(cpu::Word* to, cpu::Word value) {
     cpu::store_late(to, value);
 }
 
-inline cpu::Word load_relaxed(const cpu::Word* from) {
+inline cpu::Word load_acquire(const cpu::Word* from) {
     cpu::require_own(from);
     return *from;
 }
-
-inline cpu::Word load_acquire(const cpu::Word* from) { return load_relaxed(from); }
 
 inline void stall() { cpu::yield(); }
 

@@ -6,8 +6,8 @@
 
 constexpr unsigned MAX_TOKENS = 5, MOST_HIDDEN = 300, MOST_TOP_K = 16, EXPERTS_EACH = 3, MOST_ALIGNMENT = 4;
 
-constexpr unsigned LAYER_SLOTS = 15 * WARP;
-static_assert(MAX_TOKENS * (MOST_HIDDEN / 4 + 1 + MOST_TOP_K) <= LAYER_SLOTS);
+constexpr unsigned LAYER_SLOTS = 18 * WARP;
+static_assert(MAX_TOKENS * ((MOST_HIDDEN / 4 + WARP - 1) / WARP * WARP + 1 + MOST_TOP_K) <= LAYER_SLOTS);
 
 // All ranks' part in one step, as functions of the seed.
 struct Step {
@@ -15,6 +15,9 @@ struct Step {
     unsigned top_k, hidden;
 
     __host__ __device__ unsigned tokens(unsigned rank) const { return mix(shape.seed, rank) % (MAX_TOKENS + 1); }
+
+    // Of a row. Four are a whole vector.
+    __host__ __device__ unsigned scales() const { return shape.seed / 3 % 2 ? 4 : 1; }
 
     // By the seed: any experts, all the first one, or mostly none.
     __device__ int id(unsigned rank, unsigned choice) const {
@@ -47,7 +50,7 @@ __global__ void make_tokens(Step step, Routing routing, Matrix rows, Matrix scal
     const unsigned rank = routing.rank, first = rank * MAX_TOKENS;
     FOR_EACH(i, routing.choices()) ((int*)routing.ids)[i] = step.id(rank, i), ((float*)routing.weights)[i] = step.weight(rank, i);
     FOR_EACH(i, MAX_TOKENS * step.hidden) ((typename T::Bits*)rows.from)[i] = step.x<T>(first + i / step.hidden, i % step.hidden);
-    FOR_EACH(token, MAX_TOKENS) ((float*)scales.from)[token] = step.number(0, first + token);
+    FOR_EACH(i, MAX_TOKENS * step.scales()) ((float*)scales.from)[i] = step.number(0, first * step.scales() + i);
 }
 
 // What an all-gather would bring of the other ranks' choices.
@@ -68,7 +71,8 @@ __global__ void check_received(Step step, Routing routing, Matrix rows, Matrix s
     }
     FOR_EACH(row, routing.ranks * MAX_TOKENS) {
         if (!step.goes_to(routing.rank, row)) continue;
-        if (((float*)scales.through)[row] != step.number(0, row)) *errors = 1;
+        for (unsigned i = row * step.scales(); i < (row + 1) * step.scales(); ++i)
+            if (((float*)scales.through)[i] != step.number(0, i)) *errors = 1;
         for (unsigned i = 0; i < step.hidden; ++i)
             if (((typename T::Bits*)rows.through)[row * step.hidden + i] != step.x<T>(row, i)) *errors = 1;
     }
@@ -167,20 +171,21 @@ class Layers : public Ranks {
     }
 
     template <typename T>
-    void step_as(Type data_type, unsigned callers, bool may_drop) {
-        const unsigned hidden = random() % 2 ? 8 * (1 + random() % (MOST_HIDDEN / 8)) : 1 + random() % MOST_HIDDEN;
+    void step_as(Type data_type, unsigned callers, bool may_drop, unsigned hidden) {
         const Step step = {{unsigned(random()), ranks}, 1 + unsigned(random()) % MOST_TOP_K, hidden};
         const unsigned size = sizeof(typename T::Bits), row_bytes = hidden * size;
+        const unsigned piece_bytes = STRIPE_BYTES * (1 + random() % 3), pieces = (row_bytes - 1) / piece_bytes + 1;
         const bool is_dropped = may_drop && random() % 4 == 0, has_floats = random() % 2, checks_the_rest = random() % 4 == 0;
         for (unsigned rank = 0; rank < callers; ++rank) {
             const unsigned offset = random() % 4 == 0 ? size : 0;
             const Routing routing = {(int*)array(rank, X_IDS), (float*)array(rank, X_WEIGHTS), (int*)array(rank, SENT_IDS), (int*)array(rank, IDS),
                                      (float*)array(rank, WEIGHTS), bad_id, step.tokens(rank), MAX_TOKENS,
-                                     step.top_k, ranks * EXPERTS_EACH, rank, ranks};
+                                     step.top_k, EXPERTS_EACH, rank, ranks};
             const Matrix x = {array(rank, X) + offset, array(rank, ROWS), nullptr, row_bytes, data_type};
-            const Matrix scales = {array(rank, X_SCALES), array(rank, SCALES), nullptr, sizeof(float), TYPE_F32};
+            const Matrix scales = {array(rank, X_SCALES), array(rank, SCALES), nullptr, step.scales() * unsigned(sizeof(float)), TYPE_F32};
             help(rank, make_tokens<T>, step, routing, x, scales);
-            launch(rank, in_packets ? nccl_rs_dispatch_in_packets : nccl_rs_dispatch, blocks, threads, Transfer{peers(rank, LAYER_SLOTS), routing, x, scales});
+            launch(rank, in_packets ? nccl_rs_dispatch_in_packets : nccl_rs_dispatch, blocks, threads,
+                   Transfer{peers(rank, LAYER_SLOTS), routing, x, scales, pieces, piece_bytes});
             help(rank, check_received<T>, step, routing, x, scales, errors + rank);
             if (checks_the_rest && rank == 0) {
                 group<T>(step, routing, x);
@@ -196,7 +201,8 @@ class Layers : public Ranks {
             Matrix y = {array(rank, Y) + offset, array(rank, RESULTS), array(rank, OUT) + offset, row_bytes, data_type};
             Matrix floats = {has_floats ? array(rank, FLOATS) : nullptr, array(rank, RETURNED_FLOATS), array(rank, FLOATS_OUT)};
             help(rank, make_results<T>, step, rank, false, (char*)y.from, array(rank, FLOATS));
-            launch(rank, in_packets ? nccl_rs_combine_in_packets : nccl_rs_combine, blocks, threads, Transfer{peers(rank, LAYER_SLOTS), routing, y, floats});
+            launch(rank, in_packets ? nccl_rs_combine_in_packets : nccl_rs_combine, blocks, threads,
+                   Transfer{peers(rank, LAYER_SLOTS), routing, y, floats, pieces, piece_bytes});
             help(rank, check_combined<T>, step, rank, y, floats, errors + rank);
             if (!checks_the_rest) continue;
             y.through = array(rank, OTHER), floats.through = array(rank, OTHER_FLOATS);
@@ -215,12 +221,13 @@ public:
         grouped = take<char>((MOST_TOP_K + 1) * array_bytes(ranks));
     }
 
-    // Launches a step of a random type on the first `callers` ranks.
-    void step(unsigned callers, bool may_drop) {
+    // Launches a step of a random type on the first `callers` ranks. A `hidden` of 0 is random too.
+    void step(unsigned callers, bool may_drop, unsigned hidden = 0) {
+        if (hidden == 0) hidden = random() % 2 ? 8 * (1 + random() % (MOST_HIDDEN / 8)) : 1 + random() % MOST_HIDDEN;
         switch (random() % 3) {
-        case 0: return step_as<F32>(TYPE_F32, callers, may_drop);
-        case 1: return step_as<F16>(TYPE_F16, callers, may_drop);
-        default: return step_as<Bf16>(TYPE_BF16, callers, may_drop);
+        case 0: return step_as<F32>(TYPE_F32, callers, may_drop, hidden);
+        case 1: return step_as<F16>(TYPE_F16, callers, may_drop, hidden);
+        default: return step_as<Bf16>(TYPE_BF16, callers, may_drop, hidden);
         }
     }
 
@@ -235,18 +242,18 @@ public:
         return is_right();
     }
 
-    // Steps leave their packets, and after 2^32 calls their epochs come round.
+    // Wide rows leave their packets, and after 2^32 calls on narrow ones their epochs come round.
     bool wrap() {
         for (unsigned round = 0; round < 8; ++round) {
-            if (!random_steps(3, false)) return false;
+            if (!random_steps(3, false, MOST_HIDDEN)) return false;
             for (unsigned rank = 0; rank < ranks; ++rank) launch(rank, set_epoch, 1, 1, counters(rank), -5u);
-            if (!random_steps(2, false)) return false;
+            if (!random_steps(2, false, 1)) return false;
         }
         return true;
     }
 
     // No id is out of range, so none may be reported.
-    bool random_steps(unsigned steps, bool may_drop = true) {
-        return repeat(steps, [&] { step(ranks, may_drop); }) && *bad_id == 0;
+    bool random_steps(unsigned steps, bool may_drop = true, unsigned hidden = 0) {
+        return repeat(steps, [&] { step(ranks, may_drop, hidden); }) && *bad_id == 0;
     }
 };

@@ -108,7 +108,7 @@ pub(super) struct Routing {
     pub tokens: u32,
     pub max_tokens: u32,
     pub top_k: u32,
-    pub experts: u32,
+    pub experts_each: u32,
     pub rank: u32,
     pub ranks: u32,
 }
@@ -129,6 +129,8 @@ pub(super) struct Transfer {
     pub routing: Routing,
     pub rows: Matrix,
     pub floats: Matrix,
+    pub pieces: u32,
+    pub piece_bytes: u32,
 }
 
 #[repr(C)]
@@ -160,10 +162,10 @@ mod tests {
             include_str!("kernels/local.cu")
         );
         assert_layout! { source, Routing {
-            ids, weights, sent_ids, received_ids, received_weights, bad_id, tokens, max_tokens, top_k, experts, rank, ranks
+            ids, weights, sent_ids, received_ids, received_weights, bad_id, tokens, max_tokens, top_k, experts_each, rank, ranks
         } }
         assert_layout! { source, Matrix { from, through, to, row_bytes, data_type } }
-        assert_layout! { source, Transfer { peers, routing, rows, floats } }
+        assert_layout! { source, Transfer { peers, routing, rows, floats, pieces, piece_bytes } }
         assert_layout! { source, Groups {
             ids, weights, places, counts, offsets, rows, top_k, first_expert, experts, alignment, capacity
         } }

@@ -13,12 +13,11 @@ use crate::ffi::cuda::{DriverResult, StreamRef};
 use crate::ffi::module::{Kernel, parameter};
 use crate::operations::call::{Enqueue, Plan};
 use crate::operations::signature::{Kind, Signature};
-use crate::peer::{Peers, WARP, grid_for_packets};
+use crate::peer::{PIECE_BYTES, Peers, STRIPE_BYTES, grid_for_packets, threads_for_pieces};
 use crate::types::buffer::Operand;
 use crate::types::digest::of_lengths;
 use crate::types::element::DataType;
 use crate::types::error::Result;
-use crate::types::paths::{THREADS, VECTOR_BYTES};
 
 /// The kernels that reach the other ranks' memory.
 pub(super) struct PeerKernels {
@@ -83,7 +82,7 @@ impl Layer {
             tokens: tokens as u32,
             max_tokens: self.shape.max_tokens as u32,
             top_k: self.shape.top_k as u32,
-            experts: self.shape.experts as u32,
+            experts_each: (self.shape.experts / self.ranks) as u32,
             rank: self.rank as u32,
             ranks: self.ranks as u32,
         }
@@ -142,10 +141,20 @@ impl PeerKernels {
         (routing, rows, floats): (Routing, Matrix, Matrix),
         stream: StreamRef<'_>,
     ) -> DriverResult<()> {
-        // Both kernels keep a count for each block, so they have one grid.
-        let pieces = layer.shape.max_tokens * layer.row_bytes().div_ceil(WARP * VECTOR_BYTES);
+        let (tokens, row_bytes) = (layer.shape.max_tokens, rows.row_bytes as usize);
+        // Both kernels keep a count for each block, so they have the same blocks.
+        let blocks = (tokens * layer.row_bytes().div_ceil(STRIPE_BYTES)).min(self.most_blocks);
+        // Few tokens are cut finer, so that all blocks share them.
+        let pieces = row_bytes.div_ceil(PIECE_BYTES).max(blocks.div_ceil(tokens));
+        let piece_bytes = row_bytes.div_ceil(pieces).next_multiple_of(STRIPE_BYTES);
         let (first, (blocks, threads)) = match layer.layout.slots {
-            0 => (0, (pieces.div_ceil(4).min(self.most_blocks), THREADS)),
+            0 => (
+                0,
+                (
+                    blocks,
+                    threads_for_pieces(layer.rows() * row_bytes / blocks),
+                ),
+            ),
             slots => (2, grid_for_packets(slots, self.most_blocks)),
         };
         let call = Transfer {
@@ -153,6 +162,8 @@ impl PeerKernels {
             routing,
             rows,
             floats,
+            pieces: row_bytes.div_ceil(piece_bytes) as u32,
+            piece_bytes: piece_bytes as u32,
         };
         // SAFETY: that is the kernel's parameter, and the caller vouches for the memory.
         unsafe {

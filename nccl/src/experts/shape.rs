@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::peer::{COUNTERS_BYTES, WARP, packet_bytes};
+use crate::peer::{COUNTERS_BYTES, STRIPE_BYTES, WARP, packet_bytes};
 use crate::types::element::DataType;
 use crate::types::paths::VECTOR_BYTES;
 
@@ -97,7 +97,8 @@ impl ExpertShape {
             return Err(problem);
         }
         // An FP8 row and its scales take at most one vector more than a row of results.
-        let vectors = (self.hidden * data_type.size()).div_ceil(VECTOR_BYTES) + 1 + self.top_k;
+        let vectors =
+            (self.hidden * data_type.size()).div_ceil(STRIPE_BYTES) * WARP + 1 + self.top_k;
         let rows = ranks * self.max_tokens;
         let slots = match rows * vectors * VECTOR_BYTES <= most_in_packets {
             true => (self.max_tokens * vectors).next_multiple_of(WARP),

@@ -43,15 +43,15 @@ pub(super) const INBOX_BYTES: usize = COUNTERS_START + (2 << 20);
 /// For each sender in each block of the pipeline: two halves, for two stages of four slots.
 const SLOTS_PER_SENDER: usize = 16;
 
-/// A vector for each thread that moves chunks. The last warp serves the flags.
-const STRIPE_BYTES: usize = (THREADS - WARP) * VECTOR_BYTES;
+/// What a warp moves with one instruction.
+pub(crate) const STRIPE_BYTES: usize = WARP * VECTOR_BYTES;
 
-/// So many stripes are loaded at once, from all ranks together.
-const LOADS: usize = 8;
+/// What a warp loads at once, from all ranks together.
+pub(crate) const PIECE_BYTES: usize = 8 * STRIPE_BYTES;
 
-// Even the smallest share of the pipeline's slots holds a stripe in each.
+// Even the smallest share of the pipeline's slots holds a piece in each.
 const _: () =
-    assert!(PIPELINE_BYTES / MOST_BLOCKS >= STRIPE_BYTES * SLOTS_PER_SENDER * (MOST_RANKS - 1));
+    assert!(PIPELINE_BYTES / MOST_BLOCKS >= PIECE_BYTES * SLOTS_PER_SENDER * (MOST_RANKS - 1));
 
 #[repr(C)]
 struct Call {
@@ -71,7 +71,7 @@ struct Parts {
     lengths: [usize; MOST_RANKS],
     own_start: usize,
     own_length: usize,
-    longest: usize,
+    tiles: usize,
     input_step: usize,
     output_step: usize,
     slots_start: u32,
@@ -116,6 +116,18 @@ fn slots(ranks: usize) -> usize {
 pub(crate) fn grid_for_packets(vectors: usize, most_blocks: usize) -> (usize, usize) {
     let threads = vectors.div_ceil(most_blocks).next_multiple_of(2 * WARP);
     (vectors.div_ceil(threads), threads.min(THREADS))
+}
+
+/// For a block of a kernel with flags, which loads so many bytes. A larger block starts later, but has more
+/// loads under way.
+pub(crate) fn threads_for_pieces(bytes: usize) -> usize {
+    THREADS << usize::from(bytes > 32 * PIECE_BYTES)
+}
+
+/// The longest chunk up to `most`, in whole stripes, that gives the blocks even shares of a part.
+fn even_chunk(part: usize, blocks: usize, most: usize) -> usize {
+    let tiles = part.div_ceil(blocks * (most - most % STRIPE_BYTES));
+    part.div_ceil(blocks * tiles).next_multiple_of(STRIPE_BYTES)
 }
 
 /// The most bytes that an all-reduce on this path can have. A call on parts can have as many in each.
@@ -201,26 +213,29 @@ impl Launcher {
         let (own, ranks) = (&call.parts[self.inboxes.rank], self.inboxes.ranks);
         let lengths = call.parts.each_ref().map(Range::len);
         let longest = lengths.into_iter().fold(0, usize::max);
-        let block_bytes = PIPELINE_BYTES / self.blocks / STRIPE_BYTES * STRIPE_BYTES;
-        let (kernel, (blocks, threads), chunk_bytes) = if path == AllReducePath::OneShot {
-            (
-                3,
-                grid_for_packets(longest.div_ceil(VECTOR_BYTES), self.blocks),
-                longest,
-            )
-        } else {
-            let stripes = block_bytes / STRIPE_BYTES / (SLOTS_PER_SENDER * (ranks - 1));
-            let most = stripes.min(LOADS / ranks.next_power_of_two()) * STRIPE_BYTES;
-            let chunk = (longest
-                .div_ceil(self.blocks)
-                .next_multiple_of(WARP * VECTOR_BYTES))
-            .min(most);
+        let block_bytes = PIPELINE_BYTES / self.blocks / PIECE_BYTES * PIECE_BYTES;
+        // With it, each of so many threads' warps has one piece of a sum.
+        let chunk_for = |threads| threads / WARP * PIECE_BYTES / ranks.next_power_of_two();
+        let with_flags = |kernel, threads, most| {
+            let chunk = even_chunk(longest, self.blocks, most);
             let blocks = longest.div_ceil(chunk).min(self.blocks);
-            (
-                if path == AllReducePath::Direct { 5 } else { 4 },
-                (blocks, THREADS),
-                chunk,
-            )
+            (kernel, (blocks, threads), chunk)
+        };
+        let (kernel, (blocks, threads), chunk_bytes) = match path {
+            AllReducePath::OneShot => {
+                let grid = grid_for_packets(longest.div_ceil(VECTOR_BYTES), self.blocks);
+                (3, grid, longest)
+            }
+            AllReducePath::Direct => {
+                let threads = threads_for_pieces(longest * ranks / self.blocks);
+                with_flags(5, threads, chunk_for(threads))
+            }
+            _ => {
+                // The slots in use must stay in the cache, and two stages send through them in an all-reduce.
+                let stages = usize::from(call.adds.is_some()) + usize::from(call.shares);
+                let room = block_bytes / (SLOTS_PER_SENDER * (ranks - 1));
+                with_flags(4, THREADS + WARP, room.min(2 * chunk_for(THREADS) / stages))
+            }
         };
         let (data_type, divisor) = call.adds.unwrap_or((DataType::U8, 1));
         let parts = Parts {
@@ -231,7 +246,7 @@ impl Launcher {
             lengths,
             own_start: own.start,
             own_length: own.len(),
-            longest,
+            tiles: longest.div_ceil(blocks * chunk_bytes),
             input_step: call.input.step,
             output_step: call.output.step,
             slots_start: PACKET_BYTES as u32,
@@ -272,7 +287,7 @@ mod tests {
         assert_layout! { source, Peers { inboxes, counters, host, inbox_bytes, slots, rank, ranks } }
         assert_layout! { source, Call { out, input, peers, divisor, is_two_shot } }
         assert_layout! { source, Parts {
-            peers, input, output, starts, lengths, own_start, own_length, longest, input_step, output_step,
+            peers, input, output, starts, lengths, own_start, own_length, tiles, input_step, output_step,
             slots_start, block_bytes, chunk_bytes, data_type, divisor, shares
         } }
     }

@@ -26,6 +26,9 @@ mod windows;
 
 pub(crate) use feature::Peer;
 pub(crate) use inboxes::{COUNTERS_BYTES, Peers};
-pub(crate) use launcher::{WARP, grid_for_packets, packet_bytes, type_number};
+pub(crate) use launcher::{
+    PIECE_BYTES, STRIPE_BYTES, WARP, grid_for_packets, packet_bytes, threads_for_pieces,
+    type_number,
+};
 pub use norm::AllReduceAddRmsNorm;
 pub(crate) use set_up::{load, set_up};

@@ -4,11 +4,7 @@
 #include "routed.cuh"
 #include "small.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) nccl_rs_dispatch(const Transfer call) {
-    await_last_kernel();
-    dispatch(call);
-}
-
-KERNEL_BY_RANKS(combine, Transfer)
-KERNEL_BY_RANKS(dispatch_in_packets, Transfer)
-KERNEL_BY_RANKS(combine_in_packets, Transfer)
+PEER_KERNEL(dispatch, Transfer, 2 * THREADS)
+PEER_KERNEL(combine, Transfer, 2 * THREADS)
+PEER_KERNEL(dispatch_in_packets, Transfer, THREADS)
+PEER_KERNEL(combine_in_packets, Transfer, THREADS)

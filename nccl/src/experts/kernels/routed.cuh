@@ -15,6 +15,7 @@
 #pragma once
 
 #include "../../peer/kernels/flags.cuh"
+#include "../../peer/kernels/pieces.cuh"
 #include "transfer.cuh"
 
 // The call that is due next. A layer starts as after a dispatch, so the first waits until each peer has
@@ -25,107 +26,118 @@ __device__ inline bool begin(Flags& flags, Turn turn) {
     return flags.barrier() && (flags.turn == turn || !NCCL_RS_HAS(EXTRA_FLAG) || flags.meet());
 }
 
-// Runs `body(token, offset)` on each warp for its pieces of so many tokens' rows. The thread's first
-// vector is at `offset`. The blocks take turns, so that they share the work of a small call too.
-template <typename Body>
-__device__ void for_each_piece(unsigned tokens, unsigned row_bytes, unsigned vectors, Body body) {
-    const unsigned piece_bytes = vectors * WARP * VECTOR_BYTES, pieces = (row_bytes + piece_bytes - 1) / piece_bytes;
-#pragma unroll 1
-    for (unsigned i = threadIdx.x / WARP * gridDim.x + blockIdx.x; i < tokens * pieces; i += blockDim.x / WARP * gridDim.x)
-        body(i / pieces, i % pieces * piece_bytes + threadIdx.x % WARP * VECTOR_BYTES);
-}
+// A warp's work on a piece of a token's row, which may come in several `shares`.
+struct Task {
+    unsigned token, piece, share;
+    int id;
+};
 
-// A bit for each rank that has one of the token's experts. The whole warp asks.
-__device__ inline unsigned owners(const Transfer& call, const int* ids, unsigned token) {
-    const unsigned lane = threadIdx.x % WARP, top_k = call.routing.top_k;
-    const int id = lane < top_k ? ids[token * top_k + lane] : -1;
-    return __reduce_or_sync(~0u, 1u << call.routing.owner(id)) & call.peers.all();
-}
-
-__device__ inline void send_rows(const Transfer& call, const Matrix matrix) {
-    constexpr unsigned VECTORS = 4;
-    const Routing& routing = call.routing;
-    for_each_piece(matrix.from ? routing.tokens : 0, matrix.row_bytes, VECTORS, [&](unsigned token, unsigned at) {
-        const Loaded<VECTORS> piece([&](unsigned i) { return matrix.row(matrix.from, token) + (at + i * WARP * VECTOR_BYTES); });
-#pragma unroll 1
-        for (unsigned to = 0, left = owners(call, routing.ids, token); left != 0; ++to, left >>= 1) {
-            const Bytes row = matrix.row(call.peers.on(to, matrix.through), routing.rank * routing.max_tokens + token);
-#pragma unroll
-            for (unsigned i = 0; i < VECTORS; ++i) (row + (at + i * WARP * VECTOR_BYTES)).only_if(left & 1).store(piece.at[i]);
-        }
+// The blocks take the pieces of so many tokens in turn, so a piece has the same block on every rank. Each
+// task comes with the ids of `row_of(token, share)`. They end with one whose token is out of range.
+template <typename RowOf>
+__device__ auto read_tasks(const Transfer& call, unsigned tokens, unsigned pieces, unsigned shares, const int* ids, RowOf row_of) {
+    return read_ahead(threadIdx.x / WARP, blockDim.x / WARP, [=, &call](unsigned i) {
+        const unsigned piece = i / shares * gridDim.x + blockIdx.x, token = piece / pieces, share = i % shares;
+        return Task{token, piece % pieces, share, call.routing.id_of_lane(ids, row_of(token, share), token < tokens)};
     });
 }
 
+// It begins with the last warps, which have the fewest pieces.
+template <typename Body>
+__device__ void for_each_choice(unsigned count, Body body) {
+    const unsigned warp = (blockDim.x - 1 - threadIdx.x) / WARP * gridDim.x + blockIdx.x;
+#pragma unroll 1
+    for (unsigned choice = warp * WARP + lane(); choice < count; choice += gridDim.x * blockDim.x) body(choice);
+}
+
 __device__ inline void dispatch(const Transfer& call) {
+    const Peers& peers = call.peers;
     const Routing& routing = call.routing;
-    Flags flags(call.peers);
+    const unsigned scale_pieces = call.floats.from ? (call.floats.row_bytes + call.piece_bytes - 1) / call.piece_bytes : 0;
+    Flags flags(peers);
+    auto tasks = read_tasks(call, routing.tokens, call.pieces + scale_pieces, 1, routing.ids, [](unsigned token, unsigned) { return token; });
     if (!begin(flags, DISPATCH)) return;
 #pragma unroll 1
-    for (unsigned i = 0; i < 2; ++i) send_rows(call, i == 0 ? call.rows : call.floats);
-    for_each_in_grid(routing.choices(), [&](unsigned choice) {
-        const int id = routing.send_id(choice);
-        const float weight = id == -1 ? 0 : routing.weights[choice];
-        const unsigned owner = routing.owner(id), place = routing.rank * routing.choices() + choice;
+    while (tasks.next.token < routing.tokens) {
+        const Task task = tasks.take();
+        const bool is_row = task.piece < call.pieces;
+        const Matrix matrix = is_row ? call.rows : call.floats;
+        const unsigned at = (is_row ? task.piece : task.piece - call.pieces) * call.piece_bytes;
+        const Bytes from = matrix.row(matrix.from, task.token) + at, to = matrix.row(matrix.through, routing.rank * routing.max_tokens + task.token) + at;
+        move<1>({min(from.left, int(call.piece_bytes)), are_whole(from.start, to.start)}, only(from.start),
+                places(call.owners(task.id), [&](unsigned rank) { return peers.on(rank, to.start); }));
+    }
+    for_each_choice(routing.choices(), [&](unsigned choice) {
+        const Choice made = routing.send(choice);
+        const unsigned place = routing.rank * routing.choices() + choice;
 #pragma unroll 1
         for (unsigned to = 0; to < routing.ranks; ++to) {
-            call.peers.on(to, routing.received_ids)[place] = to == owner ? id : -1;
-            call.peers.on(to, routing.received_weights)[place] = to == owner ? weight : 0;
+            const Choice seen = routing.is_on(to, made.id) ? made : NO_CHOICE;
+            peers.on(to, routing.received_ids)[place] = seen.id;
+            peers.on(to, routing.received_weights)[place] = seen.weight;
         }
     });
     if (flags.barrier() && flags.meet()) flags.finish(COMBINE);
 }
 
-template <unsigned MOST>
-__device__ void combine(const Transfer& call) {
-    constexpr unsigned VECTORS = LOADS / MOST;
+// Sends the results for the other ranks' tokens. Returns false after an abort.
+__device__ inline bool return_results(const Transfer& call, Flags& flags) {
     const Peers& peers = call.peers;
     const Routing& routing = call.routing;
     const Matrix& rows = call.rows;
-    const unsigned rank = routing.rank, lane = threadIdx.x % WARP, choices = routing.choices();
-    const auto row = [&](const char* all, unsigned of, unsigned token, unsigned at, unsigned i) {
-        return rows.row(all, of * routing.max_tokens + token) + (at + i / MOST * WARP * VECTOR_BYTES);
-    };
-    const float* floats = (const float*)call.floats.from;
-    float* returned_floats = (float*)call.floats.through;
-    Flags flags(peers);
-    if (!begin(flags, COMBINE)) return;
-
-    for_each_piece(routing.max_tokens, rows.row_bytes, VECTORS, [&](unsigned token, unsigned at) {
-        // All loads come first, so that their latencies overlap.
-        int ids[MOST];
-#pragma unroll
-        for (unsigned from = 0; from < MOST; ++from)
-            ids[from] = routing.received_ids[min(from, routing.ranks - 1) * choices + token * routing.top_k + min(lane, routing.top_k - 1)];
-        unsigned senders = 0;
-#pragma unroll
-        for (unsigned from = 0; from < MOST; ++from) senders |= unsigned(ids[from] != -1) << from;
-        senders = __reduce_or_sync(~0u, senders) & peers.others();
-        if (senders == 0) return;
-        const Loaded<LOADS> piece([&](unsigned i) { return row(rows.from, i % MOST, token, at, i).only_if(senders >> i % MOST & 1); });
-#pragma unroll
-        for (unsigned i = 0; i < LOADS; ++i)
-            row(peers.on(i % MOST, rows.through), rank, token, at, i).only_if(senders >> i % MOST & 1).store(piece.at[i]);
-    });
-    for_each_in_grid(floats ? choices : 0, [&](unsigned choice) {
+    const auto row_of = [&](unsigned token, unsigned share) { return peers.other(share) * routing.max_tokens + token; };
+    auto tasks = read_tasks(call, routing.max_tokens, call.pieces, peers.ranks - 1, routing.received_ids, row_of);
+    if (!begin(flags, COMBINE)) return false;
+#pragma unroll 1
+    while (tasks.next.token < routing.max_tokens) {
+        const Task task = tasks.take();
+        if (__ballot_sync(~0u, task.id != -1) == 0) continue;
+        const unsigned at = task.piece * call.piece_bytes;
+        const Bytes from = rows.row(rows.from, row_of(task.token, task.share)) + at;
+        const Bytes to = rows.row(peers.on(peers.other(task.share), rows.through), routing.rank * routing.max_tokens + task.token) + at;
+        move<1>({min(from.left, int(call.piece_bytes)), are_whole(from.start, to.start)}, only(from.start), only(to.start));
+    }
+    for_each_choice(call.floats.from ? routing.choices() : 0, [&](unsigned choice) {
 #pragma unroll 1
         for (unsigned to = 0; to < routing.ranks; ++to)
-            peers.on(to, returned_floats)[rank * choices + choice] = floats[to * choices + choice];
+            peers.on(to, (float*)call.floats.through)[routing.rank * routing.choices() + choice] = ((const float*)call.floats.from)[to * routing.choices() + choice];
     });
-    // Even a rank with no tokens waits, for step 1 above.
-    if (!flags.barrier() || !flags.meet(NCCL_RS_HAS(COMBINES_WAIT) || routing.tokens > 0)) return;
+    return true;
+}
 
-    for_each_piece(routing.tokens, rows.row_bytes, VECTORS, [&](unsigned token, unsigned at) {
-        const unsigned present = owners(call, routing.sent_ids, token);
-        const Loaded<LOADS> terms([&](unsigned i) {
-            return row(i % MOST == rank ? rows.from : rows.through, i % MOST, token, at, i).only_if(present >> i % MOST & 1);
-        });
-#pragma unroll
-        for (unsigned i = 0; i < LOADS; i += MOST)
-            row(rows.to, 0, token, at, i).store(present ? add_up<MOST>(rows.data_type, terms.at + i, present, 1) : Vector{});
-    });
-    for_each_in_grid(floats ? routing.tokens * routing.top_k : 0, [&](unsigned choice) {
+// A token has at most TERMS results. Returns false after an abort.
+template <unsigned TERMS>
+__device__ bool await_and_add_results(const Transfer& call, Flags& flags) {
+    const Routing& routing = call.routing;
+    const Matrix& rows = call.rows;
+    const unsigned shares = (call.piece_bytes + PIECE_BYTES<TERMS> - 1) / PIECE_BYTES<TERMS>;
+    if (!flags.barrier()) return false;
+    auto tasks = read_tasks(call, routing.tokens, call.pieces, shares, routing.sent_ids, [](unsigned token, unsigned) { return token; });
+    // Even a rank with no tokens waits, for step 1 above.
+    if (!flags.meet(NCCL_RS_HAS(COMBINES_WAIT) || routing.tokens > 0)) return false;
+#pragma unroll 1
+    while (tasks.next.token < routing.tokens) {
+        const Task task = tasks.take();
+        const unsigned within = task.share * PIECE_BYTES<TERMS>, at = task.piece * call.piece_bytes + within;
+        const Bytes to = rows.row(rows.to, task.token) + at;
+        const auto result = [&](unsigned rank) {
+            return rows.row(rank == routing.rank ? rows.from : rows.through, rank * routing.max_tokens + task.token).start + at;
+        };
+        const int bytes = min(to.left, int(min(call.piece_bytes - within, PIECE_BYTES<TERMS>)));
+        move<TERMS>({bytes, are_whole(rows.from, rows.to, rows.row_bytes), rows.data_type, 1}, places(call.owners(task.id), result), only(to.start));
+    }
+    return true;
+}
+
+__device__ inline void combine(const Transfer& call) {
+    const Routing& routing = call.routing;
+    Flags flags(call.peers);
+    bool goes_on = return_results(call, flags);
+    if (goes_on) with_most(min(routing.ranks, routing.top_k), [&](auto most) { goes_on = await_and_add_results<most.VALUE>(call, flags); });
+    if (!goes_on) return;
+    for_each_choice(call.floats.from ? routing.tokens * routing.top_k : 0, [&](unsigned choice) {
         const int id = routing.sent_ids[choice];
-        ((float*)call.floats.to)[choice] = id == -1 ? 0 : returned_floats[routing.owner(id) * choices + choice];
+        ((float*)call.floats.to)[choice] = id == -1 ? 0 : ((const float*)call.floats.through)[routing.owner(id) * routing.choices() + choice];
     });
     flags.finish(DISPATCH);
 }

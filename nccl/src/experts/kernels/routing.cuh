@@ -12,6 +12,13 @@ __device__ void for_each_in_grid(unsigned count, Body body) {
     for (unsigned i = threadIdx.x + blockIdx.x * blockDim.x; i < count; i += blockDim.x * gridDim.x) body(i);
 }
 
+struct Choice {
+    int id;
+    float weight;
+};
+
+#define NO_CHOICE (Choice{-1, 0})
+
 struct Routing {
     // The program's, for a dispatch.
     const int* ids;
@@ -26,7 +33,7 @@ struct Routing {
     unsigned tokens;
     unsigned max_tokens;
     unsigned top_k;
-    unsigned experts;
+    unsigned experts_each;
     unsigned rank;
     unsigned ranks;
 
@@ -34,13 +41,19 @@ struct Routing {
     __device__ unsigned choices() const { return max_tokens * top_k; }
 
     // The rank that has the expert, or `ranks` for no expert.
-    __device__ unsigned owner(int id) const { return unsigned(id) < experts ? unsigned(id) / (experts / ranks) : ranks; }
+    __device__ unsigned owner(int id) const { return min(unsigned(id) / experts_each, ranks); }
+    __device__ bool is_on(unsigned rank, int id) const { return unsigned(id) - rank * experts_each < experts_each; }
 
-    // Checks and keeps the program's id for a choice, and returns it.
-    __device__ int send_id(unsigned choice) const {
-        const int id = choice < tokens * top_k ? ids[choice] : -1;
-        if (id != -1 && owner(id) == ranks) *bad_id = (unsigned long long)(choice / top_k + 1) << 32 | unsigned(id);
-        return sent_ids[choice] = owner(id) == ranks ? -1 : id;
+    // This lane's id among a row's, or -1.
+    __device__ int id_of_lane(const int* all, unsigned row, bool is_wanted) const { return is_wanted && lane() < top_k ? all[row * top_k + lane()] : -1; }
+
+    // Checks and keeps the program's choice, and returns it.
+    __device__ Choice send(unsigned choice) const {
+        const Choice made = choice < tokens * top_k ? Choice{ids[choice], weights[choice]} : NO_CHOICE;
+        const bool is_valid = unsigned(made.id) < ranks * experts_each;
+        if (made.id != -1 && !is_valid) *bad_id = (unsigned long long)(choice / top_k + 1) << 32 | unsigned(made.id);
+        sent_ids[choice] = is_valid ? made.id : -1;
+        return is_valid ? made : NO_CHOICE;
     }
 };
 

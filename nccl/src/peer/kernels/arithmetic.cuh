@@ -65,11 +65,16 @@ struct Floats {
         for (unsigned i = 0; i < PER_VECTOR<T>; ++i) at[i] = __fadd_rn(at[i], term.at[i]);
     }
 
-    __device__ Vector rounded(unsigned divisor = 1) {
-        if (divisor != 1) {
+    // A division is many instructions, which would stand in the way of every plain sum.
+    static __device__ __noinline__ Vector divided(Floats sum, float divisor) {
 #pragma unroll
-            for (float& value : at) value = __fdiv_rn(value, divisor);
-        }
+        for (float& value : sum.at) value = __fdiv_rn(value, divisor);
+        return sum.rounded();
+    }
+
+    __device__ Vector rounded(unsigned divisor) const { return divisor == 1 ? rounded() : divided(*this, divisor); }
+
+    __device__ Vector rounded() const {
         Vector vector;
 #pragma unroll
         for (unsigned i = 0; i < 4; ++i) vector.word[i] = T::narrow(at + i * PER_WORD<T>);
@@ -96,7 +101,7 @@ struct Place {
 
     __device__ void store(char* buffer, Vector vector) const {
         auto* to = (typename T::Bits*)buffer + first;
-        if (count == PER_VECTOR<T> && (size_t)to % sizeof(Vector) == 0) return store_16_bytes((char*)to, vector.word);
+        if (count == PER_VECTOR<T> && (size_t)to % sizeof(Vector) == 0) return store_16_bytes_if(true, (char*)to, vector.word);
         const auto pair = [&](unsigned i) { return (unsigned long long)vector.word[i + 1] << 32 | vector.word[i]; };
         unsigned long long low = pair(0), high = pair(2);
 #pragma unroll 1

@@ -34,15 +34,12 @@ public:
     __device__ void exchange(bool waits = true) {
         ++raised;
         if (!are_served_here()) return;
-        const unsigned lane = threadIdx.x % WARP;
-        const bool has_peer = peers.others() >> lane & 1;
+        const bool has_peer = peers.others() >> lane() & 1;
         unsigned long long* own = peers.counters->flags[blockIdx.x];
-        if (has_peer) store_release(peers.on(lane, own + peers.rank), raised);
+        if (has_peer) store_release(peers.on(lane(), own + peers.rank), raised);
         if (!waits) return;
-        // An acquire empties the cache that the other warps are using, so only the last load is one.
-        const auto poll = [&] { return __ballot_sync(~0u, has_peer && load_relaxed(own + lane) < raised); };
-        peers.wait(is_aborted, blockIdx.x == 0 && lane == 0, poll, [](bool has_seen) { return __ballot_sync(~0u, has_seen) != 0; });
-        if (has_peer) load_acquire(own + lane);
+        const auto poll = [&] { return __ballot_sync(~0u, has_peer && load_acquire(own + lane()) < raised); };
+        peers.wait(is_aborted, blockIdx.x == 0 && lane() == 0, poll, [](bool has_seen) { return __ballot_sync(~0u, has_seen) != 0; });
     }
 
     // An exchange with nothing done meanwhile, for all that came before the last barrier.

@@ -95,13 +95,9 @@ public:
         if (!is_aborted) store(to, epoch, slot, vector);
     }
 
-    // Each rank starts at another peer, so that they do not all write to one at once.
     __device__ void send_to_others(unsigned slot, Vector vector) const {
 #pragma unroll 1
-        for (unsigned step = 1, to = peers.rank; step < peers.ranks; ++step) {
-            to = to + 1 == peers.ranks ? 0 : to + 1;
-            send(to, slot, vector);
-        }
+        for (unsigned i = 0; i + 1 < peers.ranks; ++i) send(peers.other(i), slot, vector);
     }
 
     // What a slot holds now, which may not be this call's yet.
@@ -148,6 +144,18 @@ public:
     __device__ Vector receive_sum(unsigned slot, Vector own, unsigned divisor) {
         Floats<T> total = peers.ranks == 2 ? receive_terms<T, 2>(slot, own) : receive_terms<T, MOST_RANKS>(slot, own);
         return total.rounded(divisor);
+    }
+
+    // The same for a type that is chosen at run time, and of only the terms with a bit in `present`, or 0.0.
+    template <unsigned MOST>
+    __device__ Vector receive_sum(unsigned slot, Vector own, Type type, unsigned present, unsigned divisor) {
+        Packets packets[MOST];
+        receive_from_all(slot, own, packets);
+        Vector terms[1][MOST];
+#pragma unroll
+        for (unsigned from = 0; from < MOST; ++from) terms[0][from] = present >> from & 1 ? packets[from].data() : no_term(type);
+        add_up(type, terms, divisor);
+        return present != 0 ? terms[0][0] : Vector{};
     }
 
     // All threads of the block come here.

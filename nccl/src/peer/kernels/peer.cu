@@ -5,6 +5,7 @@
 
 #include "all_reduce.cuh"
 #include "direct.cuh"
+#include "one_shot.cuh"
 #include "pipeline.cuh"
 
 #define ALL_REDUCE_KERNEL(T, name)                                                                    \
@@ -17,9 +18,9 @@ ALL_REDUCE_KERNEL(F32, f32)
 ALL_REDUCE_KERNEL(F16, f16)
 ALL_REDUCE_KERNEL(Bf16, bf16)
 
-KERNEL_BY_RANKS(one_shot, Parts)
-KERNEL_BY_RANKS(pipeline, Parts)
-KERNEL_BY_RANKS(direct, Parts)
+PEER_KERNEL(one_shot, Parts, THREADS)
+PEER_KERNEL(pipeline, Parts, THREADS + WARP)
+PEER_KERNEL(direct, Parts, 2 * THREADS)
 
 // Holds a stream up while the host fills it, so that the calls behind can be timed without the host.
 extern "C" __global__ void nccl_rs_delay(unsigned long long duration) {

@@ -50,6 +50,9 @@ struct Peers {
     __device__ unsigned all() const { return (1u << ranks) - 1; }
     __device__ unsigned others() const { return all() & ~(1u << rank); }
 
+    // The other ranks, counted from the next. So the ranks do not all write to one at once.
+    __device__ unsigned other(unsigned i) const { return rank + 1 + i - (rank + 1 + i < ranks ? 0 : ranks); }
+
     // The place in rank `to`'s inbox that matches `own`, which lies in this rank's.
     template <typename T>
     __device__ T* on(unsigned to, T* own) const {
@@ -72,21 +75,27 @@ struct Peers {
     }
 };
 
-template <unsigned N>
-struct Most {
-    static constexpr unsigned RANKS = N;
+template <auto N>
+struct Constant {
+    static constexpr auto VALUE = N;
 };
 
-// Runs `body` with a constant bound on the number of ranks. With few, a thread has room to load more
+// Runs `body` with a constant bound on a number of ranks. With few, a thread has room to load more
 // vectors of each at once.
 template <typename Body>
-__device__ void with_most_ranks(const Peers& peers, Body body) {
-    peers.ranks == 2 ? body(Most<2>()) : peers.ranks <= 4 ? body(Most<4>()) : body(Most<MOST_RANKS>());
+__device__ void with_most(unsigned ranks, Body body) {
+    ranks <= 2 ? body(Constant<2u>()) : ranks <= 4 ? body(Constant<4u>()) : body(Constant<MOST_RANKS>());
 }
 
-// The kernel that runs `name` with such a bound, on an argument that has `peers`.
-#define KERNEL_BY_RANKS(name, Argument)                                                            \
-    extern "C" __global__ void __launch_bounds__(THREADS, 1) nccl_rs_##name(const Argument call) { \
+// It also makes `is_whole` a constant. Few calls are not, so those share one copy of the code.
+template <typename Body>
+__device__ void with_bounds(unsigned ranks, bool is_whole, Body body) {
+    if (!is_whole) return body(Constant<MOST_RANKS>(), Constant<false>());
+    with_most(ranks, [&](auto most) { body(most, Constant<true>()); });
+}
+
+#define PEER_KERNEL(name, Argument, threads)                                                       \
+    extern "C" __global__ void __launch_bounds__(threads, 1) nccl_rs_##name(const Argument call) { \
         await_last_kernel();                                                                       \
-        with_most_ranks(call.peers, [&](auto most) { name<decltype(most)::RANKS>(call); });        \
+        name(call);                                                                                \
     }

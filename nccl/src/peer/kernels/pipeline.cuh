@@ -21,12 +21,9 @@
 
 constexpr unsigned LAG = 2;
 
-template <unsigned MOST>
-__device__ void pipeline(const Parts& call) {
+__device__ inline void pipeline(const Parts& call) {
     const Peers& peers = call.peers;
     Flags flags(peers);
-    const size_t stride = size_t(gridDim.x) * call.chunk_bytes;
-    const unsigned tiles = (call.longest + stride - 1) / stride;
     const unsigned half = NCCL_RS_HAS(HALVES) ? flags.turn : 0, slots = NCCL_RS_HAS(SLOTS_FOR_THE_LAG) ? 2 * LAG : 2 * LAG - 1;
     char* const first_slot = peers.inboxes + (call.slots_start + blockIdx.x * call.block_bytes + half * (call.block_bytes / 2));
     // No rank sends to itself.
@@ -34,9 +31,9 @@ __device__ void pipeline(const Parts& call) {
         const unsigned chunk = (stage * 2 * LAG + tile % slots) * (peers.ranks - 1) + from - (from > to);
         return first_slot + (to * peers.inbox_bytes + chunk * call.chunk_bytes);
     };
-    const auto offset = [&](unsigned tile) { return tile * stride + blockIdx.x * call.chunk_bytes; };
+    const auto offset = [&](unsigned tile) { return (size_t(tile) * gridDim.x + blockIdx.x) * call.chunk_bytes; };
 
-    const unsigned own_lag = call.adds() ? LAG : 0, steps = tiles + own_lag + (call.shares ? LAG : 0);
+    const unsigned tiles = call.tiles, own_lag = call.adds() ? LAG : 0, steps = tiles + own_lag + (call.shares ? LAG : 0);
     bool has_sent = false;
 #pragma unroll 1
     for (unsigned step = 0; flags.barrier(); ++step) {
@@ -48,17 +45,28 @@ __device__ void pipeline(const Parts& call) {
         has_sent = sends_terms || (call.shares && own < tiles);
         if (Flags::are_served_here()) continue;
 
+        Dealer dealer(blockDim.x / WARP - 1);
+        // Runs `body(rank, chunk, offset)` for each piece of the other ranks' chunks in a tile of `whole`.
+        const auto for_each_piece = [&](const char* whole, unsigned tile, auto body) {
+            dealer.for_each((call.chunk_bytes + PIECE_BYTES<1> - 1) / PIECE_BYTES<1> * (peers.ranks - 1), [&](unsigned i) {
+                const unsigned rank = peers.other(i % (peers.ranks - 1));
+                body(rank, call.of(whole, rank, offset(tile)), i / (peers.ranks - 1) * PIECE_BYTES<1>);
+            });
+        };
         if (sends_terms) {
-            const auto from = [&](unsigned rank) { return call.of(call.input, rank, offset(step)); };
-            copy_each<MOST>(call, from, [&](unsigned rank) { return Bytes{slot(rank, 0, step, peers.rank), from(rank).left}; });
+            for_each_piece(call.input, step, [&](unsigned rank, Bytes chunk, unsigned at) {
+                move<1>(piece_of<1>(call, chunk, at), only(chunk.start + at), only(slot(rank, 0, step, peers.rank) + at));
+            });
         }
         if (own < tiles) {
             const auto term = [&](unsigned rank) { return slot(peers.rank, 0, own, rank); };
-            make_own_chunk<MOST>(call, offset(own), term, [&](unsigned rank) { return slot(rank, 1, own, peers.rank); });
+            const auto to = [&](unsigned rank) { return slot(rank, 1, own, peers.rank); };
+            make_own_chunk(call, dealer, offset(own), term, to, 1u << peers.rank);
         }
         if (call.shares && last < tiles) {
-            const auto to = [&](unsigned rank) { return call.of(call.output, rank, offset(last)); };
-            copy_each<MOST>(call, [&](unsigned rank) { return Bytes{slot(peers.rank, 1, last, rank), to(rank).left}; }, to);
+            for_each_piece(call.output, last, [&](unsigned rank, Bytes chunk, unsigned at) {
+                move<1>(piece_of<1>(call, chunk, at), only(slot(peers.rank, 1, last, rank) + at), only(chunk.start + at), ~0u);
+            });
         }
     }
 }

@@ -11,14 +11,21 @@ __device__ inline void load_from_system(const char* from, unsigned long long& fi
     asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(from) : "memory");
 }
 
-// The compiler would split some plain assignments into four stores. `to` is aligned.
-__device__ inline void store_16_bytes(char* to, const unsigned (&words)[4]) {
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+// `to` is aligned. The compiler would split some plain assignments into four stores.
+__device__ inline void store_16_bytes_if(bool is_wanted, char* to, const unsigned (&words)[4]) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
+                 ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(unsigned(is_wanted)) : "memory");
 }
 
-// With a branch in its place, the compiler would use one vector before it loads the next.
+// The cache drops these bytes before others, so a large buffer does not push the inbox out of it.
+__device__ inline void stream_16_bytes_if(bool is_wanted, char* to, const unsigned (&words)[4]) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.cs.v4.u32 [%0], {%1, %2, %3, %4}; }"
+                 ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(unsigned(is_wanted)) : "memory");
+}
+
+// It streams too. With a branch in its place, the compiler would use one vector before it loads the next.
 __device__ inline void load_16_bytes_if(bool is_wanted, const char* from, unsigned (&words)[4]) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                  : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                  : "l"(from), "r"(unsigned(is_wanted))
                  : "memory");
@@ -26,12 +33,6 @@ __device__ inline void load_16_bytes_if(bool is_wanted, const char* from, unsign
 
 __device__ inline void store_release(unsigned long long* to, unsigned long long value) {
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
-}
-
-__device__ inline unsigned long long load_relaxed(const unsigned long long* from) {
-    unsigned long long value;
-    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
-    return value;
 }
 
 __device__ inline unsigned long long load_acquire(const unsigned long long* from) {

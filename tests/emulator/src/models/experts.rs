@@ -1,8 +1,9 @@
 //! The kernels that move tokens between ranks, and those around NCCL's calls for that.
 
 use super::arithmetic::VECTOR_BYTES;
-use super::link::Link;
+use super::link::{Link, WARP};
 use super::routing::{Matrix, Routing, bytes, numbers, part};
+use crate::boundary::violation;
 use crate::cuda::heap::{JUNK, Span};
 use crate::cuda::kernel::{Kernel, Launch};
 use crate::cuda::races::Mode::{Read, Write};
@@ -53,6 +54,17 @@ impl Call {
                 .for_each(|rows| link.require_mapped(rows.matrix.through, rows.through.len));
             if launch.name.ends_with("in_packets") {
                 link.require_slots(slots(&routing, &matrices, is_dispatch));
+            }
+            let (pieces, bytes, row_bytes) =
+                (fields.u32(), fields.u32(), matrices[0].matrix.row_bytes);
+            if !matches!(bytes, 512..=4096)
+                || bytes % 512 != 0
+                || pieces != row_bytes.div_ceil(bytes)
+            {
+                violation!(
+                    "{} cannot cut {row_bytes} bytes into {pieces} pieces of {bytes}",
+                    launch.name
+                );
             }
         }
         Self {
@@ -212,12 +224,15 @@ fn slots(routing: &Routing, matrices: &[Rows], is_dispatch: bool) -> usize {
         true => (row_bytes.iter()).fold(choices, |sum, bytes| {
             sum + (tokens * bytes).div_ceil(VECTOR_BYTES)
         }),
-        false => tokens * row_bytes[0].div_ceil(VECTOR_BYTES) + (matrices.len() - 1) * choices,
+        false => {
+            tokens * row_bytes[0].div_ceil(VECTOR_BYTES).next_multiple_of(WARP)
+                + (matrices.len() - 1) * choices
+        }
     }
 }
 
 const ROUTING_BYTES: usize = 72;
-const TRANSFER_BYTES: usize = 40 + ROUTING_BYTES + 2 * 32;
+const TRANSFER_BYTES: usize = 40 + ROUTING_BYTES + 2 * 32 + 8;
 
 pub const DISPATCH: Kernel = Kernel {
     name: "nccl_rs_dispatch",

@@ -40,7 +40,12 @@ pub struct Link {
 impl Link {
     pub fn read(launch: &Launch, fields: &mut Fields) -> Self {
         let (name, [blocks, ..], [threads, ..]) = (launch.name, launch.grid, launch.block);
-        if blocks > 32 || threads > THREADS || !(threads as usize).is_multiple_of(WARP) {
+        let most_threads = match name.trim_start_matches("nccl_rs_") {
+            "direct" | "dispatch" | "combine" => 2 * THREADS,
+            "pipeline" => THREADS + WARP as u32,
+            _ => THREADS,
+        };
+        if blocks > 32 || threads > most_threads || !(threads as usize).is_multiple_of(WARP) {
             violation!("{name} cannot run as {blocks} blocks of {threads} threads");
         }
         let [inboxes, counters, host] = [(); 3].map(|()| fields.u64());

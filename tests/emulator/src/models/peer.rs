@@ -101,7 +101,7 @@ impl Parts {
         let link = Link::read(launch, fields);
         let (input, output) = (fields.u64(), fields.u64());
         let [starts, lengths] = [(); 2].map(|()| [(); 8].map(|()| fields.u64() as usize));
-        let [own_start, own_length, longest, input_step, output_step] =
+        let [own_start, own_length, tiles, input_step, output_step] =
             [(); 5].map(|()| fields.u64() as usize);
         let [
             slots_start,
@@ -114,20 +114,23 @@ impl Parts {
         let (adds, shares) = (Float::numbered(data_type).zip(Some(divisor)), shares != 0);
         let (rank, ranks, blocks) = (link.rank, link.ranks, launch.grid[0] as usize);
 
+        let longest = lengths.into_iter().fold(0, usize::max);
         let mut uses = vec![link.uses()];
         let mut is_valid = (own_start, own_length) == (starts[rank], lengths[rank])
-            && Some(&longest) == lengths[..ranks].iter().max()
             && longest > 0
             && lengths[ranks..].iter().all(|&length| length == 0);
         if name.ends_with("one_shot") {
             link.require_slots(longest.div_ceil(VECTOR_BYTES));
-            is_valid &= lengths[..ranks] == vec![chunk_bytes; ranks] && adds.is_some() != shares;
+            is_valid &= lengths[..ranks] == vec![chunk_bytes; ranks]
+                && (0..ranks).all(|of| starts[of] == of * chunk_bytes)
+                && adds.is_some() != shares;
         } else {
             is_valid &= chunk_bytes.is_multiple_of(VECTOR_BYTES) && launch.block[0] as usize > WARP;
         }
         if name.ends_with("pipeline") {
             link.require_room(slots_start..slots_start + blocks * block_bytes);
-            is_valid &= 16 * (ranks - 1) * chunk_bytes <= block_bytes;
+            is_valid &= 16 * (ranks - 1) * chunk_bytes <= block_bytes
+                && tiles == longest.div_ceil(blocks * chunk_bytes);
         }
         if !is_valid {
             violation!("{name} cannot take parts of {lengths:?} bytes in chunks of {chunk_bytes}");

@@ -50,7 +50,7 @@ impl Routing {
             received_weights,
             bad_id,
         ] = [(); 6].map(|()| fields.u64());
-        let [tokens, max_tokens, top_k, experts, rank, ranks] = [(); 6].map(|()| fields.u32());
+        let [tokens, max_tokens, top_k, experts_each, rank, ranks] = [(); 6].map(|()| fields.u32());
         let of = |address, tokens| {
             launch.memory(address, if address == 0 { 0 } else { 4 * tokens * top_k })
         };
@@ -65,7 +65,7 @@ impl Routing {
             tokens,
             max_tokens,
             top_k,
-            experts,
+            experts: experts_each * ranks,
             rank,
             ranks,
         }
