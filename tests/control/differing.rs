@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use nccl::ReduceOp::{Max, Sum};
 use nccl::cudarc::driver::CudaSlice;
-use nccl::{Comm, Error, Graph, MemoryKind};
+use nccl::{AllReduce, Comm, Error, Graph, MemoryKind};
 use nccl_harness::fixture::{Team, assert_says};
 use nccl_harness::{Result, Suite};
 
@@ -27,6 +27,7 @@ pub fn register(suite: &mut Suite) {
         uneven_pair,
         fused_lengths,
         bucket_layout,
+        grouping,
         graphs
     ];
     worlds::register(suite, "differing::shapes", (2, 1), shapes);
@@ -233,6 +234,25 @@ fn bucket_layout(team: &Team) -> Result {
     differ(team, comm, ["on a bucket of layout #"; 2], |_, _| {
         comm.all_reduce_in_place(&mut bucket, Sum)
     })
+}
+
+/// NCCL would deal the group's calls out to other channels than the lone ones.
+fn grouping(team: &Team) -> Result {
+    let (comm, mut y) = (&join(team)?, ones(team)?);
+    differ(
+        team,
+        comm,
+        ["in a group of 2 collectives", "sum) at"],
+        |is_first, x| {
+            let mut calls = [x, &mut y]
+                .map(|it| AllReduce::in_place(it, Sum))
+                .into_iter();
+            match is_first {
+                true => nccl::group(|group| calls.try_for_each(|call| group.add(comm, call))),
+                false => calls.try_for_each(|call| comm.run(call)),
+            }
+        },
+    )
 }
 
 fn graphs(team: &Team) -> Result {

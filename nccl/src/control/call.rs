@@ -77,6 +77,8 @@ pub(crate) struct Call {
     pub places: [Place; 2],
     /// A digest of the layouts of its buckets, or 0.
     pub layout: u32,
+    /// How many other collectives NCCL is given in the same group.
+    pub company: u32,
     /// Of a message.
     pub elements: Option<usize>,
     /// Of a message: the [collectives](super::crossings) that have used its connection before.
@@ -96,6 +98,7 @@ impl Call {
             label,
             places: [Place::Plain; 2],
             layout: 0,
+            company: 0,
             elements: None,
             crossings: 0,
         }
@@ -150,9 +153,11 @@ impl Call {
             ),
         ];
         // The products do not wait for each other, as a chain of mixes would.
-        let sum = parts.into_iter().fold(0, |sum, (part, odd)| {
-            part.wrapping_mul(odd).wrapping_add(sum)
-        });
+        let sum = parts
+            .into_iter()
+            .fold(self.company.into(), |sum, (part, odd)| {
+                part.wrapping_mul(odd).wrapping_add(sum)
+            });
         Word::new(mix(digest, sum), self.layout)
     }
 
@@ -177,6 +182,9 @@ impl Call {
             text += &format!(" in {first} and {last}");
         } else if first != Place::Plain {
             text += &format!(" in {first}");
+        }
+        if self.company != 0 {
+            text += &format!(" in a group of {} collectives", self.company + 1);
         }
         if let Some(label) = &self.label {
             text += &format!(" labelled {:?}", label.text);

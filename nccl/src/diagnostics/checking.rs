@@ -67,7 +67,7 @@ fn text_of(entry: &Entry<'_, '_>) -> CallText {
     let mut own = Call::new(entry.signature, entry.location, None);
     // A replay's calls were compared when they were recorded.
     if !matches!(entry.counts_as, CountsAs::Recorded(_)) {
-        calls_of(entry, |lane, call| {
+        calls_of(entry, 0, |lane, call| {
             if lane == LaneId::Collectives {
                 own = call.clone();
             }

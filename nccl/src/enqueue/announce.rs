@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::failure::Failure;
+use super::rounds::with_company;
 use crate::control::{Call, Calls, LaneId, Place};
 use crate::feature::Features;
 use crate::feature::entry::{CountsAs, Entry, StreamBatch};
@@ -99,8 +100,8 @@ pub(crate) fn calls_of_all<'l, 'e: 'l, 'a: 'e>(
     entries: impl Iterator<Item = &'l Entry<'e, 'a>> + Clone,
     mut add: impl FnMut(LaneId, &Call),
 ) {
-    for entry in entries.clone() {
-        calls_of(entry, &mut add);
+    for (entry, company) in with_company(entries.clone()) {
+        calls_of(entry, company, &mut add);
     }
     // They send in rounds of their own, after the group's other messages.
     for entry in entries.filter(|entry| entry.plan.sends_later) {
@@ -110,14 +111,18 @@ pub(crate) fn calls_of_all<'l, 'e: 'l, 'a: 'e>(
 
 /// Gives `add` what other ranks must match: a collective, or each end of a message.
 #[inline(always)]
-pub(crate) fn calls_of(entry: &Entry<'_, '_>, mut add: impl FnMut(LaneId, &Call)) {
+pub(crate) fn calls_of(entry: &Entry<'_, '_>, company: u32, mut add: impl FnMut(LaneId, &Call)) {
+    let call = Call {
+        company,
+        ..call_of(entry)
+    };
     let is_plain = matches!(entry.counts_as, CountsAs::Itself)
         && !entry.signature.has_messages()
         && !entry.target.state.has_registered.load(Ordering::Relaxed)
         && entry.operands.iter().all(|buffer| buffer.layout == 0);
     match is_plain {
-        true => add(LaneId::Collectives, &call_of(entry)),
-        false => any_calls_of(entry, &mut add),
+        true => add(LaneId::Collectives, &call),
+        false => any_calls_of(entry, call, &mut add),
     }
 }
 
@@ -127,8 +132,8 @@ fn call_of(entry: &Entry<'_, '_>) -> Call {
 }
 
 #[inline(never)]
-fn any_calls_of(entry: &Entry<'_, '_>, mut add: &mut dyn FnMut(LaneId, &Call)) {
-    let (signature, mut call) = (entry.signature, call_of(entry));
+fn any_calls_of(entry: &Entry<'_, '_>, mut call: Call, mut add: &mut dyn FnMut(LaneId, &Call)) {
+    let signature = entry.signature;
     match entry.counts_as {
         CountsAs::Recorded(calls) => {
             return calls.iter().for_each(|(lane, it)| add(*lane, it));

@@ -1,15 +1,19 @@
 //! The round in which each call of a group begins.
 //!
-//! A peer may make the same collectives one by one. NCCL runs those of a group in order, but our kernels
-//! start at once, and a large ordered sum takes several rounds. So each begins only after those before it.
+//! A peer may make the same sums one by one. So each of our kernels and ordered sums begins only after the
+//! collectives before it, and those after it wait their turn. The others share a launch of NCCL's, which
+//! sorts them and deals them out to its channels. That goes right only if all ranks group them alike.
 
 use std::sync::Arc;
 
-use crate::feature::entry::Entry;
+use crate::feature::entry::{CountsAs, Entry};
+
+fn is_own(entry: &Entry<'_, '_>) -> bool {
+    entry.plan.has_peer_kernel || entry.plan.is_ordered
+}
 
 /// Empty if all begin in round 0, as messages always do.
 pub(super) fn first_rounds(entries: &[Entry<'_, '_>]) -> Vec<usize> {
-    let is_own = |entry: &Entry<'_, '_>| entry.plan.has_peer_kernel || entry.plan.sends_later;
     if !entries
         .iter()
         .any(|it| it.target.state.has_own_sums && is_own(it))
@@ -27,16 +31,38 @@ pub(super) fn first_rounds(entries: &[Entry<'_, '_>]) -> Vec<usize> {
             all.push((state, 0, false));
             all.len() - 1
         });
-        let (_, last, is_pending) = &mut all[index];
-        let first = *last + usize::from(entry.plan.has_peer_kernel && *is_pending);
-        // Other calls' later rounds involve no peer.
-        let later = if entry.plan.sends_later {
-            entry.plan.rounds - 1
-        } else {
-            0
-        };
+        let ((_, last, is_pending), plan) = (&mut all[index], entry.plan);
+        let first = *last + usize::from(*is_pending && is_own(entry) && !plan.sends_later);
+        // An ordered sum's last round involves no peer, and nor do other calls' later ones.
+        let later = if plan.is_ordered { plan.rounds - 1 } else { 0 };
         (*last, *is_pending) = (first + later, !is_own(entry));
         first
     };
     entries.iter().map(first_round).collect()
+}
+
+/// Gives each of one communicator's entries the number of other collectives in its launch of NCCL's.
+#[inline(always)]
+pub(super) fn with_company<'l, 'e: 'l, 'a: 'e>(
+    mut entries: impl Iterator<Item = &'l Entry<'e, 'a>> + Clone,
+) -> impl Iterator<Item = (&'l Entry<'e, 'a>, u32)> {
+    let is_nccls = |entry: &&Entry<'_, '_>| {
+        let is_launched =
+            matches!(entry.counts_as, CountsAs::Itself) && !entry.signature.is_empty();
+        is_launched && !entry.signature.has_messages()
+    };
+    let mut company = None;
+    std::iter::from_fn(move || {
+        let entry = entries.next()?;
+        if is_own(entry) {
+            company = None;
+        } else if is_nccls(&entry) {
+            let rest = entries.clone().take_while(|it| !is_own(it));
+            return Some((
+                entry,
+                *company.get_or_insert_with(|| rest.filter(is_nccls).count() as u32),
+            ));
+        }
+        Some((entry, 0))
+    })
 }

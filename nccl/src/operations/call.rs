@@ -62,6 +62,8 @@ pub(crate) struct Plan {
     pub has_peer_kernel: bool,
     /// How often it is enqueued. NCCL has launched each round before the next begins.
     pub rounds: usize,
+    /// It is an ordered sum, which shares none of NCCL's launches with another collective.
+    pub is_ordered: bool,
     /// It sends messages of its own, in rounds after the first.
     pub sends_later: bool,
     /// Plain memory that the call has to itself.
@@ -76,6 +78,7 @@ impl Plan {
         has_input: false,
         has_peer_kernel: false,
         rounds: 1,
+        is_ordered: false,
         sends_later: false,
         scratch_bytes: 0,
     };

@@ -37,7 +37,7 @@ struct Captured {
 }
 
 /// Our own graphs are one sequence, and their replays are launches.
-fn is_ordered(entry: &Entry<'_, '_>) -> bool {
+fn uses_inbox(entry: &Entry<'_, '_>) -> bool {
     (entry.plan.has_peer_kernel || entry.signature.kind == Kind::Replay)
         && entry.target.recording.is_none()
 }
@@ -55,7 +55,7 @@ impl Order {
 
     /// Makes the batch's stream follow the kernels of earlier launches.
     fn follow_earlier(&mut self, launch: &Launch<'_, '_, '_>) -> DriverResult<()> {
-        if !launch.calls().any(|(entry, _)| is_ordered(entry)) {
+        if !launch.calls().any(|(entry, _)| uses_inbox(entry)) {
             return Ok(());
         }
         let (progress, stream) = (&launch.batch.state().progress, launch.batch.target.stream());
@@ -103,7 +103,7 @@ impl Order {
     pub(super) fn after(&mut self, launch: &Launch<'_, '_, '_>) -> DriverResult<()> {
         let (batch, stream) = (launch.batch, launch.batch.target.stream());
         let is_own = |entry: &&Entry<'_, '_>| Arc::ptr_eq(&entry.target.state, batch.state());
-        let last = (launch.entries.iter().filter(is_own)).rfind(|entry| is_ordered(entry));
+        let last = (launch.entries.iter().filter(is_own)).rfind(|entry| uses_inbox(entry));
         if !last.is_some_and(|last| batch.holds(last.target)) {
             return Ok(());
         }

@@ -18,6 +18,7 @@ pub(super) const CHUNK_BYTES: usize = 16 << 20;
 pub(super) fn plan(sum: OwnSum, ranks: usize, plan: Plan) -> Plan {
     ordered_small::plan(sum.bytes, ranks, plan).unwrap_or(Plan {
         is_compound: true,
+        is_ordered: true,
         sends_later: true,
         rounds: last_round(sum, ranks) + 1,
         scratch_bytes: 2 * ranks * part_bytes(sum, 0, ranks),

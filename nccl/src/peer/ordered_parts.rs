@@ -19,6 +19,7 @@ pub(super) fn plan((bytes, whole): (usize, usize), ranks: usize, plan: Plan) -> 
         .next_multiple_of(VECTOR_BYTES);
     ordered_small::plan(whole, ranks, plan).unwrap_or(Plan {
         is_compound: true,
+        is_ordered: true,
         sends_later: true,
         rounds: 2 + bytes.div_ceil(slice),
         scratch_bytes: 2 * ranks * slice,

@@ -22,6 +22,7 @@ const MOST_BYTES: usize = 4 << 20;
 pub(super) fn plan(bytes: usize, ranks: usize, plan: Plan) -> Option<Plan> {
     fits(bytes, ranks).then(|| Plan {
         is_compound: true,
+        is_ordered: true,
         rounds: 2,
         scratch_bytes: (ranks + 1) * bytes.next_multiple_of(VECTOR_BYTES),
         ..plan

@@ -183,6 +183,7 @@ fn collective_among(
         let scatters = source.is_wide();
         let collective = Collective {
             signature,
+            together: 0,
             arguments: Arguments {
                 function,
                 from,

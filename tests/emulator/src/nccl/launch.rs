@@ -175,6 +175,17 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
         uses.extend((operation.uses()).map(|(span, mode)| (span, mode, caller.clone())));
         operations.push(operation);
     }
+    let mut collectives = Vec::from_iter(
+        operations
+            .iter_mut()
+            .filter(|it| !it.is_made_of_messages())
+            .filter_map(|it| match it {
+                Operation::Collective(collective) => Some(collective),
+                _ => None,
+            }),
+    );
+    let together = collectives.len();
+    collectives.iter_mut().for_each(|it| it.together = together);
     let is_copies = (operations.iter()).any(|one| hardware::uses_copy_engines(&comm, one));
     if is_copies {
         hardware::check_copy_stream(first)?;

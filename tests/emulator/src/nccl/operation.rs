@@ -30,6 +30,9 @@ pub struct Arguments {
 pub struct Collective {
     /// A hash of what the ranks should agree on, though the call finishes if they do not.
     pub signature: u64,
+    /// How many collectives its launch has. NCCL sorts those and deals them out to its channels
+    /// (`scheduleCollTasksToPlan`), so ranks that group them differently wait for each other for good.
+    pub together: usize,
     pub arguments: Arguments,
     pub data_type: DataType,
     /// Present on the ranks that contribute.
@@ -236,7 +239,7 @@ impl Collective {
             function, bytes, ..
         } = self.arguments;
         let number = comm.state().next_in_sequence("collective", 0);
-        tag(function, &[number, bytes as u64])
+        tag(function, &[number, bytes as u64, self.together as u64])
     }
 
     fn send_pieces(&self, comm: &Comm, placement: Placement, tag: u64) {
