@@ -14,6 +14,9 @@ use crate::ranks::{Rank, noise, run_with};
 const MODELS: [[usize; 3]; 3] = [[7168, 256, 8], [2048, 128, 8], [4096, 8, 2]];
 const ALIGNMENT: usize = 16;
 
+/// In a round, up to 128 tokens. With few, the launch and the wait would be much of the time.
+const CALLS: usize = 60;
+
 pub fn run(size: usize) -> Result {
     run_with(Comm::builder().low_latency(true), size, |rank| {
         let builder = Comm::builder()
@@ -126,7 +129,7 @@ fn tokens(
 }
 
 fn compare(rank: &Rank<'_>, through_nccl: &Comm, shape: ExpertShape) -> Result {
-    let (comm, calls) = (rank.comm, (512 / shape.max_tokens).clamp(1, 20));
+    let (comm, calls) = (rank.comm, (128 * CALLS / shape.max_tokens).clamp(1, CALLS));
     let (own, each) = (ids(comm.rank(), shape), shape.experts / comm.size());
     let count = |to| {
         own.chunks(shape.top_k)
