@@ -26,6 +26,7 @@ pub fn register(suite: &mut Suite) {
         uneven_counts,
         uneven_pair,
         fused_lengths,
+        packed_on_one_rank,
         bucket_layout,
         grouping,
         graphs
@@ -223,6 +224,23 @@ fn fused_lengths(team: &Team) -> Result {
         |is_first, x| {
             let (one, other) = x.split_at_mut(if is_first { 8 } else { 16 });
             comm.all_reduce_fused([one, other], Sum)
+        },
+    )
+}
+
+/// A graph's fused call packs nothing.
+fn packed_on_one_rank(team: &Team) -> Result {
+    let comm = &join(team)?;
+    let buffers = (0..32).map(|_| Ok(team.stream.alloc_zeros::<u32>(1)?));
+    let mut graph = Graph::new(comm, buffers.collect::<Result<Vec<_>>>()?);
+    graph.record(|recorder, all| recorder.all_reduce_fused(all, Sum))?;
+    differ(
+        team,
+        comm,
+        ["all_reduce_fused(32 x u32, sum) of parts #"; 2],
+        |is_first, _| match is_first {
+            true => graph.replay(),
+            false => comm.all_reduce_fused(graph.views_mut(), Sum),
         },
     )
 }

@@ -76,8 +76,11 @@ impl Comm {
             small += usize::from(plan::is_small(operand.bytes()));
         }
         let total = validator.fits(total, data_type)?;
+        // A graph could outlive the scratch memory. NCCL gets other calls then, so the ranks must agree.
+        let packs = small >= plan::FEWEST_PACKED && !is_capturing;
+        let lengths = operands.iter().map(|operand| operand.len);
         let signature = Signature {
-            lengths: of_lengths(operands.iter().map(|operand| operand.len)),
+            lengths: of_lengths(lengths.chain(packs.then_some(usize::MAX))),
             ..collective.signature(validator, total, data_type)?
         };
 
@@ -112,8 +115,7 @@ impl Comm {
                 operands.chunks_mut(1).zip(&signatures).map(entry),
             ));
         }
-        // A graph could outlive the scratch memory.
-        if small >= plan::FEWEST_PACKED && !is_capturing {
+        if packs {
             return rounds::run(self, collective, &signature, operands, location);
         }
         enqueue(&mut [Entry {
