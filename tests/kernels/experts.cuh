@@ -198,7 +198,8 @@ class Layers : public Ranks {
             }
             if (is_dropped) continue;
 
-            Matrix y = {array(rank, Y) + offset, array(rank, RESULTS), array(rank, OUT) + offset, row_bytes, data_type};
+            // Results that were weighed replace the rows.
+            Matrix y = {random() % 2 ? array(rank, ROWS) : array(rank, Y) + offset, array(rank, RESULTS), array(rank, OUT) + offset, row_bytes, data_type};
             Matrix floats = {has_floats ? array(rank, FLOATS) : nullptr, array(rank, RETURNED_FLOATS), array(rank, FLOATS_OUT)};
             help(rank, make_results<T>, step, rank, false, (char*)y.from, array(rank, FLOATS));
             launch(rank, in_packets ? nccl_rs_combine_in_packets : nccl_rs_combine, blocks, threads,

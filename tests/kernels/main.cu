@@ -20,7 +20,7 @@
 #endif
 
 // The protections, which some scenarios take away.
-enum Protection { NONE, HALVES, WIPES, SLOTS_FOR_THE_LAG, FIRST_FLAG, LAST_FLAG, EXTRA_FLAG, COMBINES_WAIT };
+enum Protection { NONE, HALVES, WIPES, SLOTS_FOR_THE_LAG, FIRST_FLAG, LAST_FLAG, EXTRA_FLAG, COMBINES_WAIT, OWN_COPY };
 DEVICE_VARIABLE Protection lacking = NONE;
 #define NCCL_RS_HAS(protection) (lacking != protection)
 #define NCCL_RS_STALL stall
@@ -115,6 +115,8 @@ int main(int count, char** arguments) {
     fails_without(LAST_FLAG, "without the last flag, direct calls fail", random({DIRECT}));
     fails_without(EXTRA_FLAG, "without the flag after a dropped dispatch, the next fails", [&] { return Layers(2).random_steps(4 * calls); });
     fails_without(COMBINES_WAIT, "if a combine of no tokens awaits nobody, the next dispatch fails",
+                  [&] { return Layers(2).random_steps(4 * calls, false); });
+    fails_without(OWN_COPY, "if a rank's own results stay where the rows come, the next dispatch spoils them",
                   [&] { return Layers(2).random_steps(4 * calls, false); });
     fails_without(HALVES, "without the second half, dispatches in packets fail", [&] { return Layers(2, true).random_steps(4 * calls); });
     fails_without(WIPES, "without the wipe, a wrap fails", [] { return World(2).wrap(); });

@@ -32,6 +32,7 @@ pub(super) fn first_rounds(entries: &[Entry<'_, '_>]) -> Vec<usize> {
             all.len() - 1
         });
         let ((_, last, is_pending), plan) = (&mut all[index], entry.plan);
+        // A large sum does nothing in its first round.
         let first = *last + usize::from(*is_pending && is_own(entry) && !plan.sends_later);
         // An ordered sum's last round involves no peer, and nor do other calls' later ones.
         let later = if plan.is_ordered { plan.rounds - 1 } else { 0 };

@@ -1,7 +1,7 @@
 //! The ordered path for a small sum: every rank gathers all terms, and adds them up itself.
 //!
 //! That is one collective of NCCL's. So it connects no pairs of ranks, and a program's messages may cross
-//! it or share its group in any order.
+//! it, unless another collective comes before it in their group.
 
 use std::ops::Range;
 

@@ -4,7 +4,7 @@
 #include "routed.cuh"
 #include "small.cuh"
 
-PEER_KERNEL(dispatch, Transfer, 2 * THREADS)
-PEER_KERNEL(combine, Transfer, 2 * THREADS)
-PEER_KERNEL(dispatch_in_packets, Transfer, THREADS)
-PEER_KERNEL(combine_in_packets, Transfer, THREADS)
+PEER_KERNEL(dispatch, dispatch, Transfer, 2 * THREADS)
+PEER_KERNEL(combine, combine, Transfer, 2 * THREADS)
+PEER_KERNEL(dispatch_in_packets, dispatch_in_packets, Transfer, THREADS)
+PEER_KERNEL(combine_in_packets, combine_in_packets, Transfer, THREADS)

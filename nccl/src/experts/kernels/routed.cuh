@@ -7,7 +7,8 @@
 // exchanged all the same, by every block.
 // 1. A rank's dispatch begins after its last combine, which had every peer's flag. The peer's experts came
 //    before that combine in its stream, and the combine had read the choices before it raised the flag.
-//    After that it reads only the rows of its own tokens, which no peer writes.
+//    After that it reads nothing that a dispatch writes. Results that were weighed lie where the rows came,
+//    and FP8 rows are shorter, so a combine first copies even its own tokens' results out of the way.
 // 2. A rank's combine begins after its last dispatch, which had every peer's flag. So the peer's combine
 //    before that has ended, and has read all results.
 // 3. If a call follows one of its own kind, as after a dispatch that was dropped, it first makes an
@@ -80,13 +81,18 @@ __device__ inline void dispatch(const Transfer& call) {
     if (flags.barrier() && flags.meet()) flags.finish(COMBINE);
 }
 
-// Sends the results for the other ranks' tokens. Returns false after an abort.
+// For step 1 above.
+__device__ inline bool sends_to_itself(const Transfer& call) {
+    return NCCL_RS_HAS(OWN_COPY) && size_t(call.rows.from - call.peers.inboxes) < size_t(call.peers.ranks) * call.peers.inbox_bytes;
+}
+
+// Sends the results to their tokens' ranks. Returns false after an abort.
 __device__ inline bool return_results(const Transfer& call, Flags& flags) {
     const Peers& peers = call.peers;
     const Routing& routing = call.routing;
     const Matrix& rows = call.rows;
     const auto row_of = [&](unsigned token, unsigned share) { return peers.other(share) * routing.max_tokens + token; };
-    auto tasks = read_tasks(call, routing.max_tokens, call.pieces, peers.ranks - 1, routing.received_ids, row_of);
+    auto tasks = read_tasks(call, routing.max_tokens, call.pieces, peers.ranks - 1 + sends_to_itself(call), routing.received_ids, row_of);
     if (!begin(flags, COMBINE)) return false;
 #pragma unroll 1
     while (tasks.next.token < routing.max_tokens) {
@@ -111,6 +117,7 @@ __device__ bool await_and_add_results(const Transfer& call, Flags& flags) {
     const Routing& routing = call.routing;
     const Matrix& rows = call.rows;
     const unsigned shares = (call.piece_bytes + PIECE_BYTES<TERMS> - 1) / PIECE_BYTES<TERMS>;
+    const char* own_results = sends_to_itself(call) ? rows.through : rows.from;
     if (!flags.barrier()) return false;
     auto tasks = read_tasks(call, routing.tokens, call.pieces, shares, routing.sent_ids, [](unsigned token, unsigned) { return token; });
     // Even a rank with no tokens waits, for step 1 above.
@@ -121,7 +128,7 @@ __device__ bool await_and_add_results(const Transfer& call, Flags& flags) {
         const unsigned within = task.share * PIECE_BYTES<TERMS>, at = task.piece * call.piece_bytes + within;
         const Bytes to = rows.row(rows.to, task.token) + at;
         const auto result = [&](unsigned rank) {
-            return rows.row(rank == routing.rank ? rows.from : rows.through, rank * routing.max_tokens + task.token).start + at;
+            return rows.row(rank == routing.rank ? own_results : rows.through, rank * routing.max_tokens + task.token).start + at;
         };
         const int bytes = min(to.left, int(min(call.piece_bytes - within, PIECE_BYTES<TERMS>)));
         move<TERMS>({bytes, are_whole(rows.from, rows.to, rows.row_bytes), rows.data_type, 1}, places(call.owners(task.id), result), only(to.start));

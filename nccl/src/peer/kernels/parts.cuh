@@ -26,7 +26,7 @@ struct Parts {
     // For the pipeline, where its slots begin in an inbox, and each block's share of them.
     unsigned slots_start;
     unsigned block_bytes;
-    // What a block takes of a part at a time, in whole vectors.
+    // What a block takes of a part at a time, in whole vectors. In packets, it is a part's length.
     unsigned chunk_bytes;
     // With TYPE_BYTES it does not add.
     Type data_type;

@@ -8,19 +8,12 @@
 #include "one_shot.cuh"
 #include "pipeline.cuh"
 
-#define ALL_REDUCE_KERNEL(T, name)                                                                    \
-    extern "C" __global__ void __launch_bounds__(THREADS, 1) nccl_rs_all_reduce_##name(const Call call) { \
-        await_last_kernel();                                                                          \
-        all_reduce<T>(call);                                                                          \
-    }
-
-ALL_REDUCE_KERNEL(F32, f32)
-ALL_REDUCE_KERNEL(F16, f16)
-ALL_REDUCE_KERNEL(Bf16, bf16)
-
-PEER_KERNEL(one_shot, Parts, THREADS)
-PEER_KERNEL(pipeline, Parts, THREADS + WARP)
-PEER_KERNEL(direct, Parts, 2 * THREADS)
+PEER_KERNEL(all_reduce_f32, all_reduce<F32>, Call, THREADS)
+PEER_KERNEL(all_reduce_f16, all_reduce<F16>, Call, THREADS)
+PEER_KERNEL(all_reduce_bf16, all_reduce<Bf16>, Call, THREADS)
+PEER_KERNEL(one_shot, one_shot, Parts, THREADS)
+PEER_KERNEL(pipeline, pipeline, Parts, THREADS + WARP)
+PEER_KERNEL(direct, direct, Parts, 2 * THREADS)
 
 // Holds a stream up while the host fills it, so that the calls behind can be timed without the host.
 extern "C" __global__ void nccl_rs_delay(unsigned long long duration) {

@@ -50,7 +50,7 @@ struct Peers {
     __device__ unsigned all() const { return (1u << ranks) - 1; }
     __device__ unsigned others() const { return all() & ~(1u << rank); }
 
-    // The other ranks, counted from the next. So the ranks do not all write to one at once.
+    // The other ranks, counted from the next, and then this one. So they do not all write to one at once.
     __device__ unsigned other(unsigned i) const { return rank + 1 + i - (rank + 1 + i < ranks ? 0 : ranks); }
 
     // The place in rank `to`'s inbox that matches `own`, which lies in this rank's.
@@ -94,8 +94,8 @@ __device__ void with_bounds(unsigned ranks, bool is_whole, Body body) {
     with_most(ranks, [&](auto most) { body(most, Constant<true>()); });
 }
 
-#define PEER_KERNEL(name, Argument, threads)                                                       \
+#define PEER_KERNEL(name, body, Argument, threads)                                                 \
     extern "C" __global__ void __launch_bounds__(threads, 1) nccl_rs_##name(const Argument call) { \
         await_last_kernel();                                                                       \
-        name(call);                                                                                \
+        body(call);                                                                                \
     }
