@@ -8,7 +8,7 @@ use nccl::{AllReduce, Comm, Error, Graph, MemoryKind};
 use nccl_harness::fixture::{Team, assert_says};
 use nccl_harness::{Result, Suite};
 
-use crate::worlds::{self, LEN, builder, exit, fails_soon, join, ones, pause, scenarios};
+use crate::worlds::{self, LEN, builder, exit, fails_soon, join, ones, pause, scenarios, will_end};
 
 pub fn register(suite: &mut Suite) {
     let collectives = scenarios![
@@ -38,6 +38,8 @@ pub fn register(suite: &mut Suite) {
         (4, 2),
         scenarios![the_very_first_call],
     );
+    let blocked = scenarios![a_first_call_that_never_connects];
+    worlds::register(suite, "differing::blocked", (3, 1), blocked);
     let messages = scenarios![
         message_size,
         message_type,
@@ -80,10 +82,11 @@ fn differ(
     Ok(())
 }
 
-/// Each rank's launch waits to connect, so all must launch though they know better. They come one by one.
+/// Each rank's launch waits to connect, so all must launch though they know better. They come one by one,
+/// and take longer than the watchdog gives a launch after other failures.
 fn the_very_first_call(team: &Team) -> Result {
     let (comm, mut x) = (team.new_comm(builder())?, ones(team)?);
-    pause(300 * team.rank() as u64);
+    pause(600 * team.rank() as u64);
     comm.all_reduce_in_place(&mut x, if team.rank() == 1 { Max } else { Sum })?;
     team.barrier();
     let error = fails_soon(team, Instant::now(), comm.synchronize());
@@ -95,6 +98,22 @@ fn the_very_first_call(team: &Team) -> Result {
         ],
     );
     Ok(())
+}
+
+/// The third rank stays away for longer than any connecting takes, though not until the deadline.
+fn a_first_call_that_never_connects(team: &Team) -> Result {
+    let (comm, mut x) = (team.new_comm(builder())?, ones(team)?);
+    will_end(team);
+    if team.rank() == 2 {
+        pause(14_000);
+        // It would release a launch that was still there.
+        _ = comm.all_reduce_in_place(&mut x, Sum);
+        exit(team);
+    }
+    let outcome = comm.all_reduce_in_place(&mut x, [Sum, Max][team.rank()]);
+    // One rank's end can release the other's launch, with an error of NCCL's.
+    assert!(matches!(outcome, Err(Error::Nccl { .. })), "{outcome:?}");
+    exit(team)
 }
 
 fn operation(team: &Team) -> Result {

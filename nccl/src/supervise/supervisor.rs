@@ -33,13 +33,13 @@ pub(super) fn start() -> Result<()> {
 }
 
 fn supervise() {
-    let mut stuck = Vec::new();
+    let mut stalls = Vec::new();
     loop {
         std::thread::sleep(TICK);
         signals::serve(save_histories);
         let all = registry::all();
         all.iter().for_each(wake_futures);
-        stuck = watchdog::watch(&all, &stuck);
+        stalls = watchdog::watch(&all, &stalls);
     }
 }
 

@@ -23,56 +23,81 @@ fn grace(timeout: Duration) -> Duration {
     (timeout / 4).clamp(Duration::from_millis(500), Duration::from_secs(5))
 }
 
-/// Acts on those of `all` that are stuck, unless they are `known` to be, and returns them.
-pub(super) fn watch(all: &[Arc<CommState>], known: &[Weak<CommState>]) -> Vec<Weak<CommState>> {
-    let is_watched = |state: &&Arc<CommState>| state.params.settings.watchdog != Watchdog::Off;
-    let stuck = Vec::from_iter(
-        all.iter()
-            .filter(is_watched)
-            .filter(|state| is_stuck(state)),
-    );
-    for state in &stuck {
-        if !(known.iter()).any(|known| known.as_ptr() == Arc::as_ptr(state)) {
-            act(state);
-        }
-    }
-    stuck.into_iter().map(Arc::downgrade).collect()
+/// How long a launch may take to connect once its calls are known to differ.
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stall {
+    /// Ranks launch even calls that differ, so NCCL may still connect them and return.
+    Connecting,
+    Stuck,
 }
 
-/// Why a launch that is blocked will never return, unless some thread is dealing with that.
-fn hopeless(state: &CommState) -> Option<Error> {
+type Stalls = Vec<(Weak<CommState>, Stall)>;
+
+/// Acts on the stalls of `all` that are not yet `known`, and returns them all.
+pub(super) fn watch(all: &[Arc<CommState>], known: &Stalls) -> Stalls {
+    let is_watched = |state: &&Arc<CommState>| state.params.settings.watchdog != Watchdog::Off;
+    let watched = all.iter().filter(is_watched);
+    let stalls = Vec::from_iter(watched.filter_map(|state| Some((state, stall_of(state)?))));
+    for &(state, stall) in &stalls {
+        if !(known.iter()).any(|it| it.0.as_ptr() == Arc::as_ptr(state) && it.1 == stall) {
+            act(state, stall);
+        }
+    }
+    (stalls.into_iter())
+        .map(|(state, stall)| (Arc::downgrade(state), stall))
+        .collect()
+}
+
+/// The failure that a blocked launch cannot hear of, unless some thread is dealing with that.
+fn unheard(state: &CommState) -> Option<(Error, Stall)> {
     let stalled = state.progress.stalled_for();
     diagnosis::check_stall(state, stalled, false);
     let is_unheard = state.health.get().teardown() == Teardown::NotStarted;
     let failure = (state.channel.failure()).filter(|it| {
         it.kind != FailureKind::Revoked && is_unheard && stalled >= Some(REACTION_TIME)
     })?;
-    Some(diagnosis::of_failure(state, "the watchdog", failure))
+    let stall = match failure.kind {
+        FailureKind::Mismatch(_) if stalled < Some(CONNECT_TIME) => Stall::Connecting,
+        _ => Stall::Stuck,
+    };
+    Some((diagnosis::of_failure(state, "the watchdog", failure), stall))
 }
 
-fn is_stuck(state: &CommState) -> bool {
+fn stall_of(state: &CommState) -> Option<Stall> {
     let progress = &state.progress;
     let is_running = state.health.get().teardown() == Teardown::NotStarted;
     let has_work = progress.launch.holds_the_program() || progress.has_marked_calls() && is_running;
     let is_late = |timeout| progress.late_for() >= Some(timeout + grace(timeout));
-    let is_hopeless = || progress.launch.holds_the_program() && hopeless(state).is_some();
-    has_work
-        && (state.timeout().is_some_and(is_late) || is_hopeless())
-        && !registry::is_watchdog_paused()
+    let stall = if has_work && state.timeout().is_some_and(is_late) {
+        Stall::Stuck
+    } else if progress.launch.holds_the_program() {
+        unheard(state)?.1
+    } else {
+        return None;
+    };
+    (!registry::is_watchdog_paused()).then_some(stall)
 }
 
-fn act(state: &Arc<CommState>) {
-    let error = match hopeless(state) {
-        Some(error) => state.annotate(error),
+fn act(state: &Arc<CommState>, stall: Stall) {
+    let error = match unheard(state) {
+        Some((error, _)) => state.annotate(error),
+        // The launch has returned meanwhile.
+        None if stall == Stall::Connecting => return,
         None => diagnosis::timeout(state, "the watchdog"),
     };
-    let action = state.params.settings.watchdog;
+    let action = match stall {
+        Stall::Connecting => Watchdog::Report,
+        Stall::Stuck => state.params.settings.watchdog,
+    };
     let place = if state.progress.launch.holds_the_program() {
         "is blocked inside an NCCL launch"
     } else {
         "is not in a wait that could return this error"
     };
     let consequence = match action {
+        _ if stall == Stall::Connecting => "the error reaches it only if that returns",
         Watchdog::Exit => "the process ends now",
         Watchdog::Abort => "the communicator is aborted, and its buffers hold garbage",
         Watchdog::Report | Watchdog::Off => "it stays stuck",
