@@ -19,6 +19,9 @@ use crate::cuda::{capture, context, heap};
 use crate::faults;
 use crate::settings::SETTINGS;
 
+/// A collective of so many bytes leaves no channel free for the messages of its launch.
+const ON_ALL_CHANNELS: usize = 1 << 20;
+
 pub type Batch = Vec<Issued>;
 
 pub struct Issued {
@@ -185,6 +188,7 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
             }),
     );
     let together = collectives.len();
+    let messages_wait = (collectives.iter()).any(|it| it.arguments.bytes >= ON_ALL_CHANNELS);
     collectives.iter_mut().for_each(|it| it.together = together);
     let is_copies = (operations.iter()).any(|one| hardware::uses_copy_engines(&comm, one));
     if is_copies {
@@ -207,6 +211,7 @@ pub fn launch(comm: Arc<Comm>, batch: Batch) -> Result {
             .then(|| hardware::bind_own_window(&comm))
             .flatten(),
         copy_launch: is_copies.then(|| hardware::number_copy_launch(&comm)),
+        messages_wait,
         comm,
         operations,
     });
@@ -238,6 +243,8 @@ struct Kernel {
     copy_launch: Option<u64>,
     /// The offset of the window that NCCL made for this launch.
     own_window: Option<u64>,
+    /// Each channel runs its collectives before its messages (`ncclLaunchPrepare`).
+    messages_wait: bool,
 }
 
 impl Kernel {
@@ -273,10 +280,24 @@ impl Kernel {
         comm.update(|state| state.kernels_finished += 1);
     }
 
-    /// Starts every operation before it waits for any, so that they progress together.
     fn communicate(&self, is_cancelled: bool) -> Result {
+        let waits = |(it, _): &(&Operation, _)| self.messages_wait && it.is_made_of_messages();
+        let (later, first): (Vec<_>, _) =
+            (self.operations.iter().zip(&self.placements)).partition(waits);
+        let mut outcome = self.together(&first, is_cancelled);
+        if !later.is_empty() {
+            outcome = outcome.and(self.together(&later, outcome.is_err()));
+        }
+        outcome?;
+        let compare =
+            |start| hardware::compare_offsets(&self.comm, "the copy engines' window", start);
+        self.own_window.map_or(Ok(()), compare)
+    }
+
+    /// Starts every operation before it waits for any, so that they progress together.
+    fn together(&self, operations: &[(&Operation, &Placement)], is_cancelled: bool) -> Result {
         let comm = &self.comm;
-        let placed = || self.operations.iter().zip(&self.placements);
+        let placed = || operations.iter().copied();
         let expected: Vec<_> = placed()
             .map(|(operation, &placement)| {
                 marks::track(|| operation.start(comm, placement, is_cancelled))
@@ -293,7 +314,7 @@ impl Kernel {
             false => comm.inbox.receive_in_kernel(&expected.concat(), lose_peer),
         };
         if received.is_err() {
-            (self.operations.iter().zip(&expected)).for_each(pass_on_garbage);
+            (placed().map(|it| it.0).zip(&expected)).for_each(pass_on_garbage);
         }
         let received = received?;
         let mut rest = &received[..];
@@ -305,8 +326,7 @@ impl Kernel {
             }
             marks::track(|| operation.finish(comm, received));
         }
-        let compare = |start| hardware::compare_offsets(comm, "the copy engines' window", start);
-        self.own_window.map_or(Ok(()), compare)
+        Ok(())
     }
 }
 

@@ -115,18 +115,13 @@ impl Operation {
         }
     }
 
-    /// The peers that this needs a connection to, with the tags of the request and its answer.
-    pub fn connections(&self, comm: &Comm) -> Vec<(usize, [u64; 2])> {
-        let [ring, sender, receiver, signals] = [0, 1, 2, 3].map(|role| tag("connect", &[role]));
-        let end = |peer, is_send| match is_send {
-            true => (peer, [sender, receiver]),
-            false => (peer, [receiver, sender]),
-        };
+    /// The peer of each message that this is made of, and whether this rank sends it.
+    fn ends(&self, comm: &Comm) -> Vec<(usize, bool)> {
         match *self {
             Self::Collective(Collective {
                 arguments: Arguments { function, root, .. },
                 ..
-            }) if self.is_made_of_messages() && !super::hardware::uses_copy_engines(comm, self) => {
+            }) if self.is_made_of_messages() && !hardware::uses_copy_engines(comm, self) => {
                 let sends = |from, to| match function {
                     "ncclGather" => to == root,
                     "ncclScatter" => from == root,
@@ -135,19 +130,31 @@ impl Operation {
                 let own = comm.rank();
                 let ends = |peer| {
                     [
-                        sends(own, peer).then(|| end(peer, true)),
-                        sends(peer, own).then(|| end(peer, false)),
+                        sends(own, peer).then_some((peer, true)),
+                        sends(peer, own).then_some((peer, false)),
                     ]
                 };
                 (0..comm.size()).flat_map(ends).flatten().collect()
             }
-            Self::Collective(_) => (0..comm.size()).map(|peer| (peer, [ring, ring])).collect(),
-            Self::Send { peer, .. } => vec![end(peer, true)],
-            Self::Recv { peer, .. } => vec![end(peer, false)],
-            _ if faults::FIRST_SIGNAL_WAITS.is_present() => {
-                Vec::from_iter((0..comm.size()).map(|peer| (peer, [signals, signals])))
-            }
-            Self::Signal { .. } | Self::WaitSignal(_) => Vec::new(),
+            Self::Send { peer, .. } => vec![(peer, true)],
+            Self::Recv { peer, .. } => vec![(peer, false)],
+            _ => Vec::new(),
+        }
+    }
+
+    /// The peers that this needs a connection to, with the tags of the request and its answer.
+    pub fn connections(&self, comm: &Comm) -> Vec<(usize, [u64; 2])> {
+        let [ring, sender, receiver, signals] = [0, 1, 2, 3].map(|role| tag("connect", &[role]));
+        let to_all = |tag| Vec::from_iter((0..comm.size()).map(|peer| (peer, [tag, tag])));
+        let with_tags = |(peer, is_send)| match is_send {
+            true => (peer, [sender, receiver]),
+            false => (peer, [receiver, sender]),
+        };
+        match (self, self.ends(comm)) {
+            (_, ends) if !ends.is_empty() => ends.into_iter().map(with_tags).collect(),
+            (Self::Collective(_), _) => to_all(ring),
+            _ if faults::FIRST_SIGNAL_WAITS.is_present() => to_all(signals),
+            _ => Vec::new(),
         }
     }
 
@@ -159,6 +166,10 @@ impl Operation {
         };
         match *self {
             Self::Collective(ref collective) => {
+                // Its messages take their turns, so that one which crosses it finds no match.
+                for (peer, is_send) in self.ends(comm) {
+                    (comm.state()).next_in_sequence(if is_send { "send" } else { "recv" }, peer);
+                }
                 let tag = collective.next_tag(comm);
                 if !is_cancelled {
                     collective.send_pieces(comm, placement, tag);

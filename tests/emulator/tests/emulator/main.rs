@@ -10,6 +10,7 @@ mod by_version;
 mod faults;
 mod garbage;
 mod known_faults;
+mod launches;
 mod memory_kinds;
 mod order;
 mod queue;
@@ -26,6 +27,7 @@ fn main() -> std::process::ExitCode {
     known_faults::register(&mut suite);
     memory_kinds::register(&mut suite);
     order::register(&mut suite);
+    launches::register(&mut suite);
     queue::register(&mut suite);
     reports::register(&mut suite);
     violations::register(&mut suite);
