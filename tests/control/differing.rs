@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use nccl::ReduceOp::{Max, Sum};
 use nccl::cudarc::driver::CudaSlice;
-use nccl::{AllReduce, Comm, Error, Graph, MemoryKind};
+use nccl::{AllReduce, AllToAll, Comm, Error, Graph, MemoryKind};
 use nccl_harness::fixture::{Team, assert_says};
 use nccl_harness::{Result, Suite};
 
@@ -49,7 +49,12 @@ pub fn register(suite: &mut Suite) {
         after_leaving
     ];
     worlds::register(suite, "differing::messages", (2, 1), messages);
-    let crossings = scenarios![across_an_all_to_all, across_a_gather, across_an_ordered_sum];
+    let crossings = scenarios![
+        across_an_all_to_all,
+        across_a_gather,
+        across_an_ordered_sum,
+        an_ordered_sum_overtakes
+    ];
     worlds::register(suite, "differing::crossings", (2, 1), crossings);
 }
 
@@ -379,6 +384,28 @@ fn across_an_ordered_sum(team: &Team) -> Result {
         let mut floats = comm.stream().alloc_zeros::<f32>(1 << 20).unwrap();
         comm.all_reduce_in_place(&mut floats, Sum)
     })
+}
+
+/// In rank 0's group the sum's messages come first. NCCL would pair them with rank 1's all-to-all.
+fn an_ordered_sum_overtakes(team: &Team) -> Result {
+    let comm = &team.new_comm(builder().reproducible(true).low_latency(false))?;
+    let floats = || team.stream.alloc_zeros::<f32>(1 << 20);
+    let (mut x, mut y) = (floats()?, floats()?);
+    comm.connect()?;
+    differ(
+        team,
+        comm,
+        ["in a group of 2 collectives", "all_to_all("],
+        |is_first, _| {
+            let (first, sum) = (AllToAll::in_place(&mut x), AllReduce::in_place(&mut y, Sum));
+            if is_first {
+                return nccl::group(|group| {
+                    group.add(comm, first).and_then(|()| group.add(comm, sum))
+                });
+            }
+            comm.run(first).and_then(|()| comm.run(sum))
+        },
+    )
 }
 
 /// It is as long as the first round of bytes.

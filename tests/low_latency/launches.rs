@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use nccl::AllReducePath::{self, OneShot, Ordered, Pipelined, TwoShot};
 use nccl::ReduceOp::Sum;
+use nccl::cudarc::driver::CudaSlice;
 use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use nccl::cudarc::driver::{CudaSlice, CudaViewMut};
 use nccl::{AllReduce, AllReduceAddRmsNorm, Comm, Graph, RecvFrom, SendTo};
 use nccl_harness::fixture::{Fixture, builder, terms_of, without_tracking};
 use nccl_harness::{Result, Suite};
@@ -13,7 +13,7 @@ use nccl_harness::{Result, Suite};
 use crate::numbers::{assert_bits, ordered_sum, read, sums, values};
 use crate::worlds::{PEER_PATHS, case, together};
 
-const LEN: usize = 1003;
+pub const LEN: usize = 1003;
 
 pub fn register(suite: &mut Suite) {
     for path in [OneShot, TwoShot, Pipelined, Ordered] {
@@ -23,20 +23,6 @@ pub fn register(suite: &mut Suite) {
         case(suite, path, "on_two_streams", on_two_streams).on("p2,t2");
         case(suite, path, "in_checking_mode", in_checking_mode).on("t2");
     }
-    case(
-        suite,
-        Ordered,
-        "grouped_with_a_message",
-        grouped_with_a_message,
-    )
-    .on("p2,t2");
-    case(
-        suite,
-        Ordered,
-        "a_large_sum_beside_messages",
-        a_large_sum_beside_messages,
-    )
-    .on("p3");
     for path in PEER_PATHS {
         case(
             suite,
@@ -46,22 +32,15 @@ pub fn register(suite: &mut Suite) {
         )
         .on("p2");
         case(suite, path, "in_a_capture", in_a_capture).on("p2,t2");
-        case(
-            suite,
-            path,
-            "grouped_with_a_message",
-            grouped_with_a_message,
-        )
-        .on("p2,t2");
     }
 }
 
-fn terms(fixture: &Fixture) -> Result<CudaSlice<f32>> {
+pub fn terms(fixture: &Fixture) -> Result<CudaSlice<f32>> {
     fixture.upload(&values(fixture.rank(), LEN))
 }
 
 /// What [`terms`] holds after so many sums in place.
-fn summed(fixture: &Fixture, times: usize) -> Vec<f32> {
+pub fn summed(fixture: &Fixture, times: usize) -> Vec<f32> {
     let again = |sums: Vec<f32>, _| ordered_sum(fixture.size(), 1, |_| sums.clone());
     (1..times).fold(sums(fixture, LEN), again)
 }
@@ -110,32 +89,6 @@ fn in_a_group(fixture: &Fixture, path: AllReducePath) -> Result {
     assert_bits(fixture, &residual, &read(fixture, &lone_residual)?)
 }
 
-/// NCCL must not pair those with the sum's own. Rank 0 makes its calls one by one.
-fn a_large_sum_beside_messages(fixture: &Fixture, path: AllReducePath) -> Result {
-    const REPEATS: usize = 400;
-    let (comm, (next, previous)) = (&*fixture.comm, fixture.neighbours());
-    let large = || fixture.upload(&values::<f32>(comm.rank(), LEN).repeat(REPEATS));
-    let (mut x, mut y, mut z) = (large()?, large()?, terms(fixture)?);
-    let (sent, mut received) = (fixture.terms(7)?, fixture.untouched(7)?);
-    together(fixture, path, || {
-        let sums = [&mut x, &mut y, &mut z].map(|buffer| AllReduce::in_place(buffer, Sum));
-        if comm.rank() == 0 {
-            comm.send_recv(&sent, &mut received, next, previous)?;
-            return sums.into_iter().try_for_each(|sum| comm.run(sum));
-        }
-        nccl::group(|group| {
-            group.add(comm, SendTo::new(&sent, next))?;
-            sums.into_iter().try_for_each(|sum| group.add(comm, sum))?;
-            group.add(comm, RecvFrom::new(&mut received, previous))
-        })
-    })?;
-    for large in [x, y] {
-        assert_bits(fixture, &large, &summed(fixture, 1).repeat(REPEATS))?;
-    }
-    assert_bits(fixture, &z, &summed(fixture, 1))?;
-    fixture.assert_holds(&received, &terms_of(previous, 7))
-}
-
 /// The others make the same collectives one by one. NCCL adds the integers.
 fn in_one_ranks_group(fixture: &Fixture, _: AllReducePath) -> Result {
     let (comm, mut x, mut y) = (&*fixture.comm, terms(fixture)?, terms(fixture)?);
@@ -158,50 +111,6 @@ fn in_one_ranks_group(fixture: &Fixture, _: AllReducePath) -> Result {
     [first, last]
         .iter()
         .try_for_each(|it| fixture.assert_holds(it, &fixture.sums(7)))
-}
-
-/// Rank 0 groups a sum with a send that is too large to finish unanswered. Rank 1 makes its calls one by
-/// one, in either order.
-fn grouped_with_a_message(fixture: &Fixture, path: AllReducePath) -> Result {
-    const MESSAGE: usize = 2 << 20;
-    let comm = &*fixture.comm;
-    fixture.between_barriers(|| Ok(comm.connect()?))?;
-    for receives_first in [true, false] {
-        let calls =
-            |comm: &Comm, x: &mut CudaViewMut<'_, f32>, message: &mut CudaViewMut<'_, u32>| {
-                if comm.rank() == 0 {
-                    return nccl::group(|group| {
-                        group.add(comm, SendTo::new(&*message, 1))?;
-                        group.add(comm, AllReduce::in_place(x, Sum))
-                    });
-                }
-                if receives_first {
-                    comm.recv(message, 0)?;
-                    return comm.all_reduce_in_place(x, Sum);
-                }
-                comm.all_reduce_in_place(x, Sum)?;
-                comm.recv(message, 0)
-            };
-        let mut graph = Graph::new(
-            comm,
-            (
-                terms(fixture)?,
-                fixture.upload(&vec![7 + comm.rank() as u32; MESSAGE])?,
-            ),
-        );
-        together(fixture, path, || {
-            let (mut x, mut message) = graph.views_mut();
-            calls(comm, &mut x, &mut message)
-        })?;
-        together(fixture, path, || {
-            graph.record(|recorder, (mut x, mut message)| calls(recorder, &mut x, &mut message))
-        })?;
-        together(fixture, path, || graph.replay())?;
-        let (x, message) = fixture.between_barriers(|| Ok(graph.into_buffers()))?;
-        assert_bits(fixture, &x, &summed(fixture, 2))?;
-        fixture.assert_holds(&message, &vec![7; MESSAGE])?;
-    }
-    Ok(())
 }
 
 /// Only one of the first communicator's two streams has the other's call. Rank 1 makes that one first.

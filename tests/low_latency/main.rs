@@ -1,6 +1,7 @@
 //! The library's own kernels: their paths, the fused norm, and reproducible sums.
 
 mod launches;
+mod messages;
 mod norm;
 mod numbers;
 mod parts;
@@ -17,6 +18,7 @@ fn main() -> std::process::ExitCode {
     windows::register(&mut suite);
     norm::register(&mut suite);
     launches::register(&mut suite);
+    messages::register(&mut suite);
     reproducible::register(&mut suite);
     set_up::register(&mut suite);
     suite.run()

@@ -77,7 +77,7 @@ pub(crate) struct Call {
     pub places: [Place; 2],
     /// A digest of the layouts of its buckets, or 0.
     pub layout: u32,
-    /// How many other collectives NCCL is given in the same group.
+    /// How many other collectives of its group NCCL is given with it, or overtake its messages.
     pub company: u32,
     /// Of a message.
     pub elements: Option<usize>,

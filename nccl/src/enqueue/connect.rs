@@ -43,10 +43,12 @@ impl<'e> NewConnections<'e> {
         }
         // A collective on copy engines connects nothing, and no peer could tell that of a captured one.
         let is_hidden = is_capturing && entries.iter().any(|it| it.signature.is_made_of_messages());
+        // A peer may come for a message only once such a sum has connected.
+        let follows_sum = entries.iter().any(|it| it.plan.sends_messages);
         for (state, ends) in &mut all.0 {
             ends.sort_unstable();
             ends.dedup();
-            let may_wait = !is_hidden && !state.params.resources.is_shared();
+            let may_wait = !is_hidden && !follows_sum && !state.params.resources.is_shared();
             state.channel.begin_connecting(ends, may_wait);
         }
         all

@@ -64,8 +64,8 @@ pub(crate) struct Plan {
     pub rounds: usize,
     /// It is an ordered sum, which shares none of NCCL's launches with another collective.
     pub is_ordered: bool,
-    /// It sends messages of its own, in rounds after the first.
-    pub sends_later: bool,
+    /// It is an ordered sum that sends messages of its own.
+    pub sends_messages: bool,
     /// Plain memory that the call has to itself.
     pub scratch_bytes: usize,
 }
@@ -79,7 +79,7 @@ impl Plan {
         has_peer_kernel: false,
         rounds: 1,
         is_ordered: false,
-        sends_later: false,
+        sends_messages: false,
         scratch_bytes: 0,
     };
 }

@@ -19,7 +19,7 @@ pub(super) fn plan(sum: OwnSum, ranks: usize, plan: Plan) -> Plan {
     ordered_small::plan(sum.bytes, ranks, plan).unwrap_or(Plan {
         is_compound: true,
         is_ordered: true,
-        sends_later: true,
+        sends_messages: true,
         rounds: last_round(sum, ranks) + 1,
         scratch_bytes: 2 * ranks * part_bytes(sum, 0, ranks),
         ..plan
@@ -29,7 +29,7 @@ pub(super) fn plan(sum: OwnSum, ranks: usize, plan: Plan) -> Plan {
 pub(super) fn last_round(sum: OwnSum, ranks: usize) -> usize {
     match ordered_small::fits(sum.bytes, ranks) {
         true => 1,
-        false => 1 + 2 * sum.bytes.div_ceil(CHUNK_BYTES),
+        false => 2 * sum.bytes.div_ceil(CHUNK_BYTES),
     }
 }
 
@@ -43,8 +43,7 @@ fn part_bytes(sum: OwnSum, chunk: usize, ranks: usize) -> usize {
 }
 
 /// Each chunk takes two rounds: its parts go to their owners, whose sums then go to all. NCCL sees
-/// only the scratch memory, so the buffers' kinds do not matter. Round 0 is left out, since NCCL
-/// would pair the user's messages in the same group with ours.
+/// only the scratch memory, so the buffers' kinds do not matter.
 ///
 /// # Safety
 /// The call has its [`plan`], and the input and output in `args` hold the sum's bytes.
@@ -66,11 +65,8 @@ pub(super) unsafe fn enqueue(
             )
         };
     }
-    let Some(step) = args.round.checked_sub(1) else {
-        return Ok(Status::Done);
-    };
     let failed = |error| args.caller.origin.cuda(error);
-    let (chunk, ours, stream) = (step / 2, args.scratch.address, args.stream_ref());
+    let (chunk, ours, stream) = (args.round / 2, args.scratch.address, args.stream_ref());
     let received = ours + args.scratch.bytes as u64 / 2;
     let copy_chunk = |chunk, address, from| -> DriverResult<()> {
         let bytes = chunk_bytes(sum, chunk);
@@ -78,7 +74,7 @@ pub(super) unsafe fn enqueue(
         unsafe { copy(Span { address, bytes }, from, stream) }
     };
     let start = |chunk| (chunk * CHUNK_BYTES) as u64;
-    if step % 2 == 0 && chunk > 0 {
+    if args.round.is_multiple_of(2) && chunk > 0 {
         copy_chunk(chunk - 1, args.output + start(chunk - 1), ours).map_err(failed)?;
     }
     if args.round == last_round(sum, args.size) {
@@ -87,7 +83,7 @@ pub(super) unsafe fn enqueue(
 
     let bytes = part_bytes(sum, chunk, args.size);
     let count = bytes / args.data_type.size();
-    if step % 2 == 0 {
+    if args.round.is_multiple_of(2) {
         copy_chunk(chunk, ours, args.input + start(chunk)).map_err(failed)?;
         // SAFETY: each half of the scratch memory has a part for each rank.
         return unsafe { (args.at(ours, received)).exchange(args.parts(count), args.parts(count)) };

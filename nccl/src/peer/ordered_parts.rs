@@ -20,15 +20,15 @@ pub(super) fn plan((bytes, whole): (usize, usize), ranks: usize, plan: Plan) -> 
     ordered_small::plan(whole, ranks, plan).unwrap_or(Plan {
         is_compound: true,
         is_ordered: true,
-        sends_later: true,
-        rounds: 2 + bytes.div_ceil(slice),
+        sends_messages: true,
+        rounds: 1 + bytes.div_ceil(slice),
         scratch_bytes: 2 * ranks * slice,
         ..plan
     })
 }
 
 /// Adds up the slices that came in the last round, and sends the next to their owners. As in the
-/// all-reduce, NCCL sees only the scratch memory, and round 0 is left out.
+/// all-reduce, NCCL sees only the scratch memory.
 ///
 /// # Safety
 /// The call has its [`plan`]. The parts make up the input, with at most one for each rank, and this rank
@@ -39,7 +39,7 @@ pub(super) unsafe fn enqueue(
     divisor: usize,
     args: &LaunchArgs,
 ) -> Result<Status> {
-    let (size, stream) = (args.data_type.size(), args.stream_ref());
+    let (size, round, stream) = (args.data_type.size(), args.round, args.stream_ref());
     let own_part = parts.iter().find(|(rank, _)| *rank == args.rank);
     let whole = parts.iter().map(|(_, part)| part.len() * size).sum();
     if ordered_small::fits(whole, args.size) {
@@ -47,19 +47,17 @@ pub(super) unsafe fn enqueue(
         // SAFETY: the contract is the same.
         return unsafe { ordered_small::enqueue(kernels, whole, (wanted, own), divisor, args) };
     }
-    let Some(step) = args.round.checked_sub(1) else {
-        return Ok(Status::Done);
-    };
     let failed = |error| args.caller.origin.cuda(error);
     let (ours, slice) = (args.scratch.address, args.scratch.bytes / 2 / args.size);
     let received = ours + (args.size * slice) as u64;
-    let bytes_of =
-        |(_, part): &Part, step: usize| (part.len() * size).saturating_sub(step * slice).min(slice);
+    let bytes_of = |(_, part): &Part, round: usize| {
+        (part.len() * size).saturating_sub(round * slice).min(slice)
+    };
     // Messages are whole vectors. What follows a slice is junk, which is never copied out.
     let padded = |bytes: usize| bytes.next_multiple_of(VECTOR_BYTES);
-    let own_bytes = |step| own_part.map_or(0, |part| bytes_of(part, step));
+    let own_bytes = |round| own_part.map_or(0, |part| bytes_of(part, round));
 
-    if let Some(last) = step.checked_sub(1).filter(|&last| own_bytes(last) > 0) {
+    if let Some(last) = round.checked_sub(1).filter(|&last| own_bytes(last) > 0) {
         let (address, bytes) = (own + (last * slice) as u64, own_bytes(last));
         let sums = Span {
             address: ours,
@@ -73,17 +71,17 @@ pub(super) unsafe fn enqueue(
         .map_err(failed)?;
     }
     let mut sent = Vec::new();
-    for part @ (rank, range) in parts.iter().filter(|part| bytes_of(part, step) > 0) {
-        let (start, bytes) = (rank * slice, bytes_of(part, step));
+    for part @ (rank, range) in parts.iter().filter(|part| bytes_of(part, round) > 0) {
+        let (start, bytes) = (rank * slice, bytes_of(part, round));
         let (address, from) = (
             ours + start as u64,
-            args.input(range.start) as u64 + (step * slice) as u64,
+            args.input(range.start) as u64 + (round * slice) as u64,
         );
         // SAFETY: the slice lies in the input, and the scratch memory has room for each rank's.
         unsafe { copy(Span { address, bytes }, from, stream) }.map_err(failed)?;
         sent.push((*rank, start / size..(start + padded(bytes)) / size));
     }
-    let terms = (args.parts(padded(own_bytes(step)) / size)).filter(|(_, term)| !term.is_empty());
+    let terms = (args.parts(padded(own_bytes(round)) / size)).filter(|(_, term)| !term.is_empty());
     // SAFETY: each half of the scratch memory has a slice for each rank.
     unsafe { args.at(ours, received).exchange(sent, terms) }
 }

@@ -1,7 +1,6 @@
 //! The ordered path for a small sum: every rank gathers all terms, and adds them up itself.
 //!
-//! That is one collective of NCCL's. So it connects no pairs of ranks, and a program's messages may cross
-//! it, unless another collective comes before it in their group.
+//! That is one collective of NCCL's. So it connects no pairs of ranks, and a program's messages may cross it.
 
 use std::ops::Range;
 
