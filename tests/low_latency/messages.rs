@@ -38,6 +38,7 @@ pub fn register(suite: &mut Suite) {
             an_all_to_all_follows,
         )
         .on("p2");
+        case(suite, path, "an_empty_all_to_all", an_empty_all_to_all).on("p2");
     }
     case(
         suite,
@@ -165,6 +166,20 @@ fn an_all_to_all_follows(fixture: &Fixture, _: AllReducePath) -> Result {
     })?;
     assert_bits(fixture, &sums, &summed(fixture, 1).repeat(REPEATS / 2))?;
     assert_bits(fixture, &y, &[vec![0.0; part], vec![1.0; part]].concat())
+}
+
+/// It sends nothing for the sum's messages to overtake, so only rank 0 need group them.
+fn an_empty_all_to_all(fixture: &Fixture, _: AllReducePath) -> Result {
+    let (comm, mut x, mut y) = (&*fixture.comm, large(fixture)?, terms(fixture)?);
+    fixture.together(comm, || {
+        let empty = AllToAll::in_place(y.slice_mut(..0));
+        let sum = AllReduce::in_place(&mut x, Sum);
+        if comm.rank() == 1 {
+            return comm.run(empty).and_then(|()| comm.run(sum));
+        }
+        nccl::group(|group| group.add(comm, empty).and_then(|()| group.add(comm, sum)))
+    })?;
+    assert_bits(fixture, &x, &summed(fixture, 1).repeat(REPEATS))
 }
 
 /// NCCL must not pair those with the sums' own. Rank 0 makes its calls one by one.

@@ -83,7 +83,7 @@ pub(super) fn with_company<'l, 'e: 'l, 'a: 'e>(
                 entry,
                 *company.get_or_insert_with(|| rest.filter(is_nccls).count() as u32),
             ));
-        } else if entry.signature.is_made_of_messages() {
+        } else if entry.signature.is_made_of_messages() && !entry.signature.is_empty() {
             let overtaking = entries.clone().filter(|it| it.plan.sends_messages);
             return Some((entry, overtaking.count() as u32));
         }
