@@ -52,7 +52,6 @@ pub fn register(suite: &mut Suite) {
     let crossings = scenarios![
         across_an_all_to_all,
         across_a_gather,
-        across_an_ordered_sum,
         an_ordered_sum_overtakes
     ];
     worlds::register(suite, "differing::crossings", (2, 1), crossings);
@@ -377,16 +376,7 @@ fn across_a_gather(team: &Team) -> Result {
     across(team, &join(team)?, |comm, x| comm.gather_in_place(x, 1))
 }
 
-fn across_an_ordered_sum(team: &Team) -> Result {
-    let comm = team.new_comm(builder().reproducible(true).low_latency(false))?;
-    across(team, &comm, |comm, _| {
-        // A small sum sends no messages.
-        let mut floats = comm.stream().alloc_zeros::<f32>(1 << 20).unwrap();
-        comm.all_reduce_in_place(&mut floats, Sum)
-    })
-}
-
-/// In rank 0's group the sum's messages come first. NCCL would pair them with rank 1's all-to-all.
+/// In rank 0's group the sum's messages come first, so each rank would wait for the other.
 fn an_ordered_sum_overtakes(team: &Team) -> Result {
     let comm = &team.new_comm(builder().reproducible(true).low_latency(false))?;
     let floats = || team.stream.alloc_zeros::<f32>(1 << 20);

@@ -245,6 +245,31 @@ fn main() -> std::process::ExitCode {
         .force_path("pipelined")
         .register(&mut suite);
 
+    let scenarios = scenarios![
+        recovery::shrink_and_grow,
+        recovery::suspend_and_resume,
+        recovery::revoke_then_shrink,
+        absence::a_rank_panics,
+        aborting::races_with_calls_and_drop,
+        death::mid_call,
+        recovery::regroup_without_rank_0,
+        death::at_a_random_moment_of_start_up,
+    ];
+    Series::new("ordered", Hosts, scenarios)
+        .ordered()
+        .spares(2)
+        .register(&mut suite);
+    let scenarios = scenarios![
+        recovery::revoke_then_shrink,
+        watchdog::abort_releases_a_plain_wait,
+        recovery::revoke_and_shrink_after_a_death,
+        death::stopped,
+    ];
+    Series::new("ordered", OneHost, scenarios)
+        .ordered()
+        .spares(1)
+        .register(&mut suite);
+
     let leak = scenarios![cycles::failed_host_collectives_keep_no_memory];
     Series::new("leaks", Threads, leak.clone())
         .emulator_only(why::FREE_MEMORY)

@@ -22,7 +22,17 @@ pub const LONG_DEADLINE: Duration = Duration::from_secs(60);
 /// How many processes take part in a scenario. Of threads, all do.
 pub const TEAM: usize = 3;
 
-const ELEMENTS: u32 = 1 << 15;
+fn forced_path() -> Option<String> {
+    std::env::var("NCCL_RS_FORCE_PATH").ok()
+}
+
+/// An ordered sum needs more of them to send messages.
+fn elements() -> u32 {
+    match forced_path().as_deref() {
+        Some("ordered") => 3 << 17,
+        _ => 1 << 15,
+    }
+}
 
 /// How soon a survivor must know. The emulator shares its cores, so it only must not hang.
 pub fn bound(is_gpu: bool) -> Duration {
@@ -76,8 +86,8 @@ pub fn run_scenario(rank: &mut Rank, script: &str, scenario: fn(&mut Member) -> 
     script.hash(&mut seed);
     let mut member = Member {
         team,
-        input: stream.clone_htod(&Vec::from_iter(1..=ELEMENTS))?,
-        output: stream.alloc_zeros(ELEMENTS as usize)?,
+        input: stream.clone_htod(&Vec::from_iter(1..=elements()))?,
+        output: stream.alloc_zeros(elements() as usize)?,
         seed,
     };
     let result = scenario(&mut member);
@@ -155,10 +165,11 @@ impl Member<'_> {
 
     pub fn launch(&mut self, comm: &Comm) -> nccl::Result<()> {
         self.team.stream.memset_zeros(&mut self.output)?;
-        if std::env::var_os("NCCL_RS_FORCE_PATH").is_none() {
+        if forced_path().is_none() {
             return comm.all_reduce(&self.input, &mut self.output, ReduceOp::Sum);
         }
-        assert!(comm.size() == 1 || comm.all_reduce_paths().why_not.is_none());
+        let paths = comm.all_reduce_paths();
+        assert!(comm.size() == 1 || paths.why_not.is_none() || paths.is_reproducible);
         // Our kernels take only floats. As those, these numbers are subnormal, and add up alike.
         let len = self.input.len();
         // SAFETY: any four bytes are an f32, and a u32.

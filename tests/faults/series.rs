@@ -109,6 +109,11 @@ impl Series {
         self.env("NCCL_RS_FORCE_PATH", path)
     }
 
+    /// The ranks' all-reduce is an ordered sum that sends messages.
+    pub fn ordered(self) -> Self {
+        self.force_path("ordered").env("NCCL_RS_REPRODUCIBLE", "1")
+    }
+
     /// For figures that other worlds on the GPU would spoil.
     pub fn alone(mut self) -> Self {
         self.is_alone = true;
@@ -129,7 +134,8 @@ impl Series {
             });
         }
         let (placement, why_emulator_only) = (self.placement, self.why_emulator_only);
-        let has_path = (self.env.iter()).any(|(name, _)| name == "NCCL_RS_FORCE_PATH");
+        let has_path =
+            (self.env.iter()).any(|(name, path)| name == "NCCL_RS_FORCE_PATH" && path != "ordered");
         let test = suite
             .fault(self.name.clone(), move |layout| self.run(layout.ranks))
             .on(if placement == Placement::Threads {

@@ -6,6 +6,7 @@ mod norm;
 mod numbers;
 mod parts;
 mod reproducible;
+mod second;
 mod set_up;
 mod sums;
 mod windows;
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
     launches::register(&mut suite);
     messages::register(&mut suite);
     reproducible::register(&mut suite);
+    second::register(&mut suite);
     set_up::register(&mut suite);
     suite.run()
 }

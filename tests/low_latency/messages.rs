@@ -14,7 +14,7 @@ use crate::numbers::{assert_bits, values};
 use crate::worlds::{PEER_PATHS, case, together};
 
 /// So many times [`LEN`] make a sum whose ordered path sends messages.
-const REPEATS: usize = 600;
+pub const REPEATS: usize = 600;
 
 /// The elements of a message that is too large to finish unanswered.
 const MESSAGE: usize = 2 << 20;
@@ -56,7 +56,7 @@ pub fn register(suite: &mut Suite) {
     .on("p3");
 }
 
-fn large(fixture: &Fixture) -> Result<CudaSlice<f32>> {
+pub fn large(fixture: &Fixture) -> Result<CudaSlice<f32>> {
     fixture.upload(&values::<f32>(fixture.rank(), LEN).repeat(REPEATS))
 }
 
@@ -144,7 +144,7 @@ fn with_a_message(
     fixture.assert_holds(&message, &vec![7; MESSAGE])
 }
 
-/// Only rank 0 groups them. Their messages have one size, so NCCL would pair them without a word.
+/// Only rank 0 groups them.
 fn an_all_to_all_follows(fixture: &Fixture, _: AllReducePath) -> Result {
     let (comm, x) = (&*fixture.comm, large(fixture)?);
     let part = x.len() / 2;
@@ -182,7 +182,7 @@ fn an_empty_all_to_all(fixture: &Fixture, _: AllReducePath) -> Result {
     assert_bits(fixture, &x, &summed(fixture, 1).repeat(REPEATS))
 }
 
-/// NCCL must not pair those with the sums' own. Rank 0 makes its calls one by one.
+/// Rank 0 makes its calls one by one.
 fn a_large_sum_beside_messages(fixture: &Fixture, path: AllReducePath) -> Result {
     let (comm, (next, previous)) = (&*fixture.comm, fixture.neighbours());
     let (mut x, mut y, mut z) = (large(fixture)?, large(fixture)?, terms(fixture)?);
@@ -210,7 +210,8 @@ fn a_large_sum_beside_messages(fixture: &Fixture, path: AllReducePath) -> Result
 fn grouped_with_a_message(fixture: &Fixture, path: AllReducePath) -> Result {
     let comm = &*fixture.comm;
     fixture.between_barriers(|| Ok(comm.connect()?))?;
-    for receives_first in [true, false] {
+    // A long message also takes the sum's channel, so NCCL 2.28 hangs if its receive comes first.
+    for (receives_first, len) in [(true, 7), (false, MESSAGE)] {
         let calls =
             |comm: &Comm, x: &mut CudaViewMut<'_, f32>, message: &mut CudaViewMut<'_, u32>| {
                 if comm.rank() == 0 {
@@ -230,7 +231,7 @@ fn grouped_with_a_message(fixture: &Fixture, path: AllReducePath) -> Result {
             comm,
             (
                 terms(fixture)?,
-                fixture.upload(&vec![7 + comm.rank() as u32; MESSAGE])?,
+                fixture.upload(&vec![7 + comm.rank() as u32; len])?,
             ),
         );
         together(fixture, path, || {
@@ -243,7 +244,7 @@ fn grouped_with_a_message(fixture: &Fixture, path: AllReducePath) -> Result {
         together(fixture, path, || graph.replay())?;
         let (x, message) = fixture.between_barriers(|| Ok(graph.into_buffers()))?;
         assert_bits(fixture, &x, &summed(fixture, 2))?;
-        fixture.assert_holds(&message, &vec![7; MESSAGE])?;
+        fixture.assert_holds(&message, &vec![7; len])?;
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! What a failure inside NCCL says, and what it leaves behind.
 
+use std::time::Duration;
+
 use nccl::ReduceOp::Sum;
 use nccl::cudarc::driver::CudaContext;
 use nccl::{AllReduce, Broadcast, Comm, Error, PreMulSum, UniqueId};
@@ -38,6 +40,7 @@ pub fn register(suite: &mut Suite) {
     failing("ncclCommSplit=2", |s| case(s, a_failed_split));
     failing("ncclGetUniqueId=2", |s| bare_case(s, no_id));
     failing("ncclCommInitRankConfig=1", |s| bare_case(s, a_failed_init));
+    (case(suite, a_child_fails_to_connect).on("p2")).emulator_only(why::INJECTS);
     let name = format!(
         "{}_when_nonblocking",
         name_of(&a_failure_inside_a_group_kills_all_its_communicators)
@@ -155,5 +158,17 @@ fn a_failed_init(peers: &Rank) -> Result {
         outcome,
         "init on rank 1: ncclCommInitRankConfig failed with code 1",
     );
+    Ok(())
+}
+
+/// The emulator reports a child that is freed before its parent's abort.
+fn a_child_fails_to_connect(fixture: &Fixture) -> Result {
+    for is_blocking in [true, false] {
+        let comm = fixture.new_comm(builder().blocking(is_blocking))?;
+        nccl_emulator::fail_connection(comm.as_raw(), Duration::ZERO);
+        assert!(comm.split(Some(0), 0).is_err());
+        assert_dead(&comm, "split");
+        fixture.barrier();
+    }
     Ok(())
 }

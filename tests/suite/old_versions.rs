@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use nccl::{Barrier, CtaPolicy, Version};
+use nccl::{Barrier, CtaPolicy, ReduceOp, Version};
 use nccl_harness::fixture::{Fixture, assert_fails, builder, terms_of};
 use nccl_harness::{Result, Suite, why};
 
@@ -42,6 +42,12 @@ pub fn register(suite: &mut Suite) {
         "p3",
         "nonblocking_messages",
         nonblocking_messages,
+    );
+    add(
+        Version::new(2, 23, 4),
+        "p3",
+        "two_nonblocking",
+        two_nonblocking,
     );
     add(
         Version::new(2, 12, 10),
@@ -86,6 +92,18 @@ fn nonblocking_messages(fixture: &Fixture) -> Result {
         _ => {}
     }
     fixture.assert_usable(&comm)
+}
+
+/// One thread takes turns on them.
+fn two_nonblocking(fixture: &Fixture) -> Result {
+    let comm = fixture.join(builder().blocking(false))?;
+    let child = comm.split(Some(0), 0)?.ok_or("no child")?;
+    let (mut x, mut y) = (fixture.terms(7)?, fixture.terms(7)?);
+    comm.all_reduce_in_place(&mut x, ReduceOp::Sum)?;
+    child.all_reduce_in_place(&mut y, ReduceOp::Sum)?;
+    comm.synchronize().and_then(|()| child.synchronize())?;
+    fixture.assert_holds(&x, &fixture.sums(7))?;
+    fixture.assert_holds(&y, &fixture.sums(7))
 }
 
 fn nonblocking_and_zero_ctas(fixture: &Fixture) -> Result {

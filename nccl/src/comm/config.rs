@@ -97,6 +97,15 @@ impl RawConfig {
     pub(crate) fn as_mut_ptr(&mut self) -> *mut ncclConfig_t {
         &mut self.raw
     }
+
+    /// For a communicator that only sends messages, and so should take none of the switches' resources.
+    /// An NCCL that lacks these options does not read them.
+    pub(crate) fn for_messages(mut self) -> Self {
+        (self.raw.collnetEnable, self.raw.nvlsHostMode) = (0, NvlsHostMode::Disable as c_int);
+        // NCCL would keep the pointer.
+        self.raw.commName = std::ptr::null();
+        self
+    }
 }
 
 /// NCCL's own ceiling on thread blocks, to which older versions lower it.

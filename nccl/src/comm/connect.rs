@@ -20,7 +20,8 @@ impl Comm {
     /// without this. So does a first gather, scatter or all-to-all of up to 17 ranks.
     ///
     /// With up to 16 ranks it also connects every pair, for messages, gathers, scatters and
-    /// all-to-alls. That takes much GPU memory: 3.3 GB on each of 8 H100s, by one report. Each rank needs a thread of its own: for one thread, see [`connect`].
+    /// all-to-alls, and once more for [ordered](crate::AllReducePath::Ordered) sums. That takes much GPU memory: 3.3 GB on
+    /// each of 8 H100s, by one report. Each rank needs a thread of its own: for one thread, see [`connect`].
     ///
     /// # Errors
     /// Those of [`synchronize`](Self::synchronize), or if the GPU has no room for up to 32 MiB.
@@ -53,12 +54,11 @@ impl Comm {
     }
 
     /// A spawned thread must never block where the abort after another's error cannot reach it. First
-    /// messages wait for their peers outside NCCL, so pairs are connected only for the ordered sum.
+    /// messages wait for their peers outside NCCL, so they need no connection yet.
     #[track_caller]
     pub(crate) fn connected_if_spawned(self) -> Result<Self> {
         if self.scope().is_some_and(|scope| scope.has_threads) {
-            let pairs = self.target.state.is_reproducible.then(Vec::new);
-            host::connect::connect(&self.target, pairs, Location::caller())?;
+            host::connect::connect(&self.target, None, Location::caller())?;
         }
         Ok(self)
     }

@@ -11,6 +11,7 @@ use crate::feature::Features;
 use crate::ffi::cuda::StreamRef;
 use crate::state::target::StreamTarget;
 use crate::supervise::locking::lock_handle;
+use crate::supervise::management::end_second;
 use crate::supervise::wait::Wait;
 use crate::types::error::Result;
 
@@ -54,6 +55,11 @@ impl Comm {
         let handle = state.handle(&guard, INTO_RAW)?.raw();
         state.take_handle(&mut guard, INTO_RAW);
         Features::cancel(&state);
+        end_second(&state, &mut guard, |state, second| {
+            if let Err(error) = state.bind(INTO_RAW).and_then(|()| second.destroy()) {
+                log::warn!("{error}");
+            }
+        });
         state.channel.leave(None, false);
         state.channel.close();
         // NCCL goes on pointing to the name, and to any memory that is still registered.

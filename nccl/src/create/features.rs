@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 use nccl_sys::Library;
 
+use super::second;
 use crate::comm::Comm;
 use crate::diagnostics::checking::Checking;
 use crate::diagnostics::profile::Profile;
@@ -65,5 +66,6 @@ pub(super) fn attach(state: &mut CommState, graphs: Graphs, peer: Arc<Peer>) -> 
 
 /// The steps that need a working communicator. Collective.
 pub(super) fn set_up(comm: Comm) -> Result<Comm> {
-    peer::set_up(&comm).map(|()| comm)
+    peer::set_up(&comm)?;
+    second::add(&comm).map(|()| comm)
 }

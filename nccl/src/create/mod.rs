@@ -9,6 +9,7 @@ mod mesh;
 mod neighbours;
 mod pending;
 mod precautions;
+mod second;
 mod shrink;
 mod split;
 mod start;

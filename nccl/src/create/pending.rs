@@ -14,7 +14,6 @@ use crate::comm::config::RawConfig;
 use crate::comm::{Comm, CommBuilder};
 use crate::control::{Channel, Joining, Own};
 use crate::diagnostics::disk;
-use crate::feature::Features;
 use crate::ffi::comm::{CommRef, OwnedComm};
 use crate::ffi::nccl::{Caller, Status, call, int};
 use crate::ffi::{cuda, device};
@@ -24,7 +23,7 @@ use crate::peer::Peer;
 use crate::state::comm_state::{CommParams, CommState, HandleGuard};
 use crate::state::host_scratch::Reservation;
 use crate::state::resources::SharedResources;
-use crate::supervise::management::await_worker;
+use crate::supervise::management::{await_child, begin_revoke};
 use crate::supervise::{progress_thread, registry, supervisor};
 use crate::types::differences::Differences;
 use crate::types::digest::Digest;
@@ -56,6 +55,29 @@ fn keep_waiting(origin: Origin, give_up: impl Fn() -> bool) -> Result<()> {
     match give_up() {
         true => Err(origin.invalid("nobody waits for it any more")),
         false => Ok(()),
+    }
+}
+
+/// # Safety
+/// NCCL may write a handle to `slot`, and read `config`.
+pub(super) unsafe fn init_rank(
+    caller: Caller,
+    slot: *mut ncclComm_t,
+    id: &UniqueId,
+    (rank, size): (usize, usize),
+    config: *mut ncclConfig_t,
+) -> Result<Status> {
+    let (id, rank, size) = (id.to_raw(), int(rank), int(size));
+    // SAFETY: the contract is the same.
+    unsafe {
+        match caller.library.api().ncclCommInitRankConfig {
+            Some(_) => call!(
+                caller,
+                ?ncclCommInitRankConfig(slot, size, id, rank, config)
+            ),
+            // This NCCL predates every option, so none was accepted.
+            None => call!(caller, ncclCommInitRank(slot, size, id, rank)),
+        }
     }
 }
 
@@ -217,7 +239,7 @@ impl PendingComm {
         let ids = (how.ids(), caller.library.version());
         let keep_waiting = || keep_waiting(caller.origin, &give_up);
         let joining = Joining::by_id(caller.origin, self.own()?, ids, (rank, size), keep_waiting)?;
-        let (rank, size) = (int(rank), int(size));
+        let (place, rank, size) = ((rank, size), int(rank), int(size));
         // SAFETY: the slot and the config are `make`'s, and NCCL copies as many ids as there are.
         let start = |slot, config| unsafe {
             match how {
@@ -232,13 +254,7 @@ impl PendingComm {
                         ?ncclCommInitRankScalable(slot, size, rank, count, ids, config)
                     )
                 }
-                Join::New(ids) if api.ncclCommInitRankConfig.is_some() => {
-                    call!(caller, ?ncclCommInitRankConfig(slot, size, ids[0].to_raw(), rank, config))
-                }
-                // This NCCL predates every option, so none was accepted.
-                Join::New(ids) => {
-                    call!(caller, ncclCommInitRank(slot, size, ids[0].to_raw(), rank))
-                }
+                Join::New(ids) => init_rank(caller, slot, &ids[0], place, config),
             }
         };
         // SAFETY: each of those calls fills its slot before it returns.
@@ -249,7 +265,7 @@ impl PendingComm {
     pub(super) fn derive(
         mut self,
         how: Derive,
-        parent: &CommState,
+        parent: &Arc<CommState>,
         guard: &mut HandleGuard<'_>,
     ) -> Result<Option<Comm>> {
         let (caller, operation) = (self.caller, self.caller.origin.operation);
@@ -268,7 +284,7 @@ impl PendingComm {
             let comm = parent.handle(guard, operation)?.raw();
             // SAFETY: the parent is locked, and the slot and the config are `make`'s. The list is
             // ours for NCCL to sort, and it copies the id.
-            unsafe {
+            let started = unsafe {
                 match &how {
                     Derive::Split { color, key, .. } => {
                         call!(caller, ?ncclCommSplit(comm, *color, *key, slot, config))
@@ -276,8 +292,7 @@ impl PendingComm {
                     Derive::Shrink { excluded, cancels } => {
                         let mut flags = NCCL_SHRINK_DEFAULT;
                         if *cancels {
-                            parent.channel.before_cancel();
-                            Features::cancel(parent);
+                            begin_revoke(parent, guard);
                             flags = NCCL_SHRINK_ABORT;
                         }
                         let mut excluded = Vec::from_iter(excluded.iter().copied().map(int));
@@ -293,8 +308,8 @@ impl PendingComm {
                         call!(caller, ?ncclCommGrow(comm, int(*size), id, -1, slot, config))
                     }
                 }
-            }?;
-            await_worker(parent, guard, operation).map(|()| Status::Done)
+            };
+            await_child(parent, guard, operation, started)
         };
         // SAFETY: `start` outlasts the parent's worker, which fills the slot.
         unsafe { self.make(joining, start, give_up) }
@@ -314,22 +329,16 @@ impl PendingComm {
     ) -> Result<Option<Comm>> {
         let origin = self.caller.origin;
         cuda::bind(self.stream.context()).map_err(|error| origin.cuda(error))?;
-        // Failure paths read the slot, and old workers re-read it, so it starts null and stays put.
-        let mut slot: ncclComm_t = null_mut();
-        let started = start(&raw mut slot, self.config.as_mut_ptr());
-        // SAFETY: the slot is ours. NCCL may have written it from another thread.
-        let raw = unsafe { (&raw const slot).read_volatile() };
-        if raw.is_null() {
-            return started.map(|_| None);
-        }
-        // SAFETY: the handle is new, so only this thread knows it.
-        let handle = unsafe { OwnedComm::new(self.caller, raw) };
-        self.params.has_worker |= matches!(started, Ok(Status::InProgress));
-        let keep_waiting = || keep_waiting(origin, &give_up);
-        let ready = started.and_then(|_| handle.get().await_worker(keep_waiting));
+        let (config, keep_waiting) = (self.config.as_mut_ptr(), || keep_waiting(origin, &give_up));
+        // SAFETY: the contract is the same.
+        let made =
+            unsafe { OwnedComm::make(self.caller, |slot| start(slot, config), keep_waiting) };
+        let Some((handle, status)) = made? else {
+            return Ok(None);
+        };
+        self.params.has_worker |= status == Status::InProgress;
         // SAFETY: the handle is ready and ours alone, and `handle` is not used after success.
-        let comm = ready.and_then(|()| unsafe { self.adopt(handle.get(), joining, keep_waiting) });
-        // The abort also ends any worker that uses the slot.
+        let comm = unsafe { self.adopt(handle.get(), joining, keep_waiting) };
         comm.map(Some).inspect_err(|_| handle.abort())
     }
 

@@ -100,10 +100,6 @@ pub(crate) fn calls_of_all<'l, 'e: 'l, 'a: 'e>(
     entries: impl Iterator<Item = &'l Entry<'e, 'a>> + Clone,
     mut add: impl FnMut(LaneId, &Call),
 ) {
-    // They send in rounds of their own, before the group's other messages.
-    for entry in entries.clone().filter(|entry| entry.plan.sends_messages) {
-        add(LaneId::Crossing, &call_of(entry));
-    }
     for (entry, company) in with_company(entries) {
         calls_of(entry, company, &mut add);
     }

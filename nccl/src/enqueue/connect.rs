@@ -1,6 +1,7 @@
 //! A launch's first messages, for which NCCL blocks until their peers have come.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::failure::Failure;
 use crate::control::End;
@@ -44,7 +45,9 @@ impl<'e> NewConnections<'e> {
         // A collective on copy engines connects nothing, and no peer could tell that of a captured one.
         let is_hidden = is_capturing && entries.iter().any(|it| it.signature.is_made_of_messages());
         // A peer may come for a message only once such a sum has connected.
-        let follows_sum = entries.iter().any(|it| it.plan.sends_messages);
+        let follows_sum = entries.iter().any(|it| {
+            it.plan.sends_messages && !it.target.state.has_connected_second.load(Ordering::Relaxed)
+        });
         for (state, ends) in &mut all.0 {
             ends.sort_unstable();
             ends.dedup();

@@ -5,19 +5,19 @@
 //! sorts them and deals them out to its channels. That goes right only if all ranks group them alike.
 //!
 //! Each channel then runs its collectives before its messages, so a peer may answer those only after all of the
-//! collectives. They therefore go with NCCL's last launch, and never with a sum's own messages.
+//! collectives. They therefore go with NCCL's last launch, or after a sum that sends messages itself.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::feature::entry::{CountsAs, Entry};
+use crate::state::comm_state::CommState;
+use crate::workarounds::Fault;
 
 fn is_own(entry: &Entry<'_, '_>) -> bool {
     entry.plan.has_peer_kernel || entry.plan.is_ordered
 }
 
 /// How far a communicator's collectives have come.
-#[derive(Default)]
 struct Rounds {
     last: usize,
     /// NCCL launches a collective at the end of the last.
@@ -26,6 +26,14 @@ struct Rounds {
 }
 
 impl Rounds {
+    fn starting_at(first: usize) -> Self {
+        Self {
+            last: first,
+            is_pending: false,
+            of_messages: first,
+        }
+    }
+
     /// Returns the collective's first round.
     fn add(&mut self, entry: &Entry<'_, '_>) -> usize {
         let plan = entry.plan;
@@ -47,18 +55,43 @@ pub(super) fn first_rounds(entries: &[Entry<'_, '_>]) -> Vec<usize> {
     if !(entries.iter()).any(|it| it.target.state.has_own_sums && is_own(it)) {
         return Vec::new();
     }
-    let (mut all, mut firsts) = (BTreeMap::<_, Rounds>::new(), vec![0; entries.len()]);
-    for are_messages in [false, true] {
-        for (entry, first) in entries.iter().zip(&mut firsts) {
-            let rounds = all.entry(Arc::as_ptr(&entry.target.state)).or_default();
-            match (entry.signature.has_messages(), are_messages) {
-                (false, false) => *first = rounds.add(entry),
-                (true, true) => *first = rounds.of_messages,
-                _ => {}
+    let mut firsts = vec![0; entries.len()];
+    // Where one thread drives several ranks, those must connect in the same round.
+    let is_one_gpu =
+        (entries.iter()).all(|it| it.target.state.context == entries[0].target.state.context);
+    // Each communicator so far, with the first round in which another comes after all of its launches.
+    let mut ends = Vec::<(&Arc<CommState>, usize)>::new();
+    for state in entries.iter().map(|entry| &entry.target.state) {
+        if ends.iter().any(|(known, _)| Arc::ptr_eq(known, state)) {
+            continue;
+        }
+        let in_turn = is_one_gpu && state.workarounds.has(Fault::CommunicatorsInTurn);
+        let earlier =
+            (ends.iter()).filter(|(other, _)| in_turn && share_a_stream(entries, other, state));
+        let start = earlier.map(|&(_, end)| end).max().unwrap_or(0);
+        let mut rounds = Rounds::starting_at(start);
+        for are_messages in [false, true] {
+            for (entry, first) in entries.iter().zip(&mut firsts) {
+                match (entry.signature.has_messages(), are_messages) {
+                    _ if !Arc::ptr_eq(&entry.target.state, state) => {}
+                    (false, false) => *first = rounds.add(entry),
+                    (true, true) => *first = rounds.of_messages,
+                    _ => {}
+                }
             }
         }
+        let last = rounds.of_messages;
+        ends.push((state, last + usize::from(last > start)));
     }
     firsts
+}
+
+fn share_a_stream(entries: &[Entry<'_, '_>], one: &Arc<CommState>, other: &Arc<CommState>) -> bool {
+    let streams = |state| {
+        let own = (entries.iter()).filter(move |it| Arc::ptr_eq(&it.target.state, state));
+        own.map(|it| it.target.stream())
+    };
+    streams(one).any(|stream| streams(other).any(|it| it == stream))
 }
 
 /// Gives each of one communicator's entries the number of other collectives in its launch of NCCL's. For

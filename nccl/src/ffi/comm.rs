@@ -1,6 +1,7 @@
 //! NCCL's handle to a communicator, and the calls on it that take no memory.
 
 use std::marker::PhantomData;
+use std::ptr::null_mut;
 
 use nccl_sys::{
     NCCL_REVOKE_DEFAULT, NCCL_SUSPEND_MEM, ncclComm_t, ncclCommMemStat_t, ncclResult_t,
@@ -18,6 +19,8 @@ use crate::types::unique_id::UniqueId;
 pub(crate) struct CommRef<'a> {
     pub caller: Caller,
     raw: ncclComm_t,
+    /// That of the ordered sums' messages, or null. Its status and its memory count as this one's.
+    second: ncclComm_t,
     lifetime: PhantomData<&'a ()>,
 }
 
@@ -28,7 +31,35 @@ impl CommRef<'_> {
         Self {
             caller,
             raw,
+            second: null_mut(),
             lifetime: PhantomData,
+        }
+    }
+
+    /// # Safety
+    /// `second` is null, or as the type says.
+    pub(crate) unsafe fn with_second(self, second: ncclComm_t) -> Self {
+        Self { second, ..self }
+    }
+
+    /// The second handle if there is one, and otherwise the first.
+    pub(crate) fn last(self) -> ncclComm_t {
+        if self.second.is_null() {
+            self.raw
+        } else {
+            self.second
+        }
+    }
+
+    /// Makes `call` on each handle, up to the first error.
+    pub(crate) fn on_each(
+        self,
+        mut call: impl FnMut(ncclComm_t) -> Result<Status>,
+    ) -> Result<Status> {
+        let first = call(self.raw)?;
+        match !self.second.is_null() && call(self.second)? == Status::InProgress {
+            true => Ok(Status::InProgress),
+            false => Ok(first),
         }
     }
 
@@ -49,10 +80,12 @@ impl CommRef<'_> {
     }
 
     pub(crate) fn async_status(self) -> Result<Status> {
-        let mut code = ncclResult_t::ncclSuccess;
-        // SAFETY: no other thread uses the handle, which asking changes.
-        unsafe { call!(self.caller, ncclCommGetAsyncError(self.raw, &mut code)) }?;
-        self.caller.status("the work in the background", code)
+        self.on_each(|raw| {
+            let mut code = ncclResult_t::ncclSuccess;
+            // SAFETY: no other thread uses the handle, which asking changes.
+            unsafe { call!(self.caller, ncclCommGetAsyncError(raw, &mut code)) }?;
+            self.caller.status("the work in the background", code)
+        })
     }
 
     /// Waits until NCCL's worker has finished the latest call, which it may not have even after
@@ -63,7 +96,11 @@ impl CommRef<'_> {
             keep_waiting()?;
             backoff.pause();
         }
-        Ok(())
+        // From 2.19 to 2.25 the job stays in this thread's group until such a call, and a launch on
+        // another communicator would crash.
+        // SAFETY: the handle is alive, and the call writes one `int`.
+        self.on_each(|raw| unsafe { call!(self.caller, ncclCommCount(raw, &mut 0)) })
+            .map(drop)
     }
 
     pub(crate) fn revoke(self) -> Result<Status> {
@@ -73,19 +110,22 @@ impl CommRef<'_> {
 
     pub(crate) fn suspend(self) -> Result<Status> {
         // SAFETY: the handle is alive, and NCCL waits for its kernels before it frees.
-        unsafe { call!(self.caller, ?ncclCommSuspend(self.raw, NCCL_SUSPEND_MEM)) }
+        self.on_each(|raw| unsafe { call!(self.caller, ?ncclCommSuspend(raw, NCCL_SUSPEND_MEM)) })
     }
 
     pub(crate) fn resume(self) -> Result<Status> {
         // SAFETY: the handle is alive, and no other thread uses it.
-        unsafe { call!(self.caller, ?ncclCommResume(self.raw)) }
+        self.on_each(|raw| unsafe { call!(self.caller, ?ncclCommResume(raw)) })
     }
 
     pub(crate) fn memory_stat(self, statistic: ncclCommMemStat_t) -> Result<u64> {
-        let mut value = 0;
-        // SAFETY: the handle is alive, and `value` is a number to write to.
-        unsafe { call!(self.caller, ?ncclCommMemStats(self.raw, statistic, &mut value)) }?;
-        Ok(value)
+        let (mut sum, mut value) = (0, 0);
+        self.on_each(|raw| {
+            // SAFETY: the handle is alive, and `value` is a number to write to.
+            unsafe { call!(self.caller, ?ncclCommMemStats(raw, statistic, &mut value)) }
+                .inspect(|_| sum += value)
+        })?;
+        Ok(sum)
     }
 
     /// NCCL also sends it to two of the ranks, so it must be used by the very next grow.
@@ -109,6 +149,37 @@ impl OwnedComm {
     pub(crate) unsafe fn new(caller: Caller, raw: ncclComm_t) -> Self {
         // SAFETY: only this value knows the handle.
         Self(unsafe { CommRef::new(caller, raw) })
+    }
+
+    /// Makes a communicator with `start`, and waits for NCCL's worker unless `keep_waiting` fails. Also
+    /// returns the status of `start`, or `None` if NCCL made none.
+    ///
+    /// # Safety
+    /// `start` gives its argument to an NCCL call that makes a communicator. If that writes its result
+    /// late, `start` returns only once it has, or never will.
+    pub(crate) unsafe fn make(
+        caller: Caller,
+        start: impl FnOnce(*mut ncclComm_t) -> Result<Status>,
+        keep_waiting: impl FnMut() -> Result<()>,
+    ) -> Result<Option<(Self, Status)>> {
+        // Failure paths read the slot, and old workers re-read it, so it starts null and stays put.
+        let mut slot: ncclComm_t = null_mut();
+        let started = start(&raw mut slot);
+        // SAFETY: the slot is ours. NCCL may have written it from another thread.
+        let raw = unsafe { (&raw const slot).read_volatile() };
+        if raw.is_null() {
+            return started.map(|_| None);
+        }
+        // SAFETY: the handle is new, so only this thread knows it.
+        let handle = unsafe { Self::new(caller, raw) };
+        match started.and_then(|status| handle.0.await_worker(keep_waiting).map(|()| status)) {
+            Ok(status) => Ok(Some((handle, status))),
+            Err(error) => {
+                // That also ends any worker that uses the slot.
+                handle.abort();
+                Err(error)
+            }
+        }
     }
 
     pub(crate) fn get(&self) -> CommRef<'_> {

@@ -47,15 +47,17 @@ pub(super) fn record(state: &Arc<CommState>, handle: CommRef<'_>) -> Result<Exec
 }
 
 fn send_to_self(state: &CommState, handle: CommRef<'_>, stream: StreamRef<'_>) -> Result<()> {
-    let (caller, comm, stream) = (handle.caller, handle.raw(), stream.raw().cast());
+    let (caller, stream) = (handle.caller, stream.raw().cast());
     // NCCL would leave out a message whose two addresses are equal.
     let (from, to) = (state.spare_byte as _, null_mut());
     let (bytes, own) = (ncclDataType_t::ncclUint8, int(state.rank));
     // SAFETY: the group is ended on this thread, and its message is empty.
     unsafe {
         call!(caller, ncclGroupStart())?;
-        let queued = call!(caller, ncclSend(from, 0, bytes, own, comm, stream))
-            .and_then(|_| call!(caller, ncclRecv(to, 0, bytes, own, comm, stream)));
+        let queued = handle.on_each(|comm| {
+            call!(caller, ncclSend(from, 0, bytes, own, comm, stream))?;
+            call!(caller, ncclRecv(to, 0, bytes, own, comm, stream))
+        });
         queued.and(call!(caller, ncclGroupEnd()))?;
     }
     Ok(())

@@ -3,6 +3,7 @@
 
 use std::mem::ManuallyDrop;
 use std::panic::Location;
+use std::sync::atomic::Ordering;
 
 use super::exchange::Exchange;
 use crate::enqueue::check::check_eager_target;
@@ -27,6 +28,9 @@ const MOST_BYTES: usize = 32 << 20;
 
 /// Every algorithm sums these, and none of our own kernels does.
 const DATA_TYPE: DataType = DataType::I32;
+
+/// An ordered sum of so many bytes sends messages between all pairs.
+const ORDERED_BYTES: usize = 4 << 20;
 
 /// Up to this size every pair of ranks is connected. Each pair takes GPU memory.
 const MOST_RANKS_FOR_ALL_PAIRS: usize = 16;
@@ -74,7 +78,14 @@ fn make_calls(mut trial: Exchange<'_>, peers: Option<Vec<usize>>) -> Result<()> 
     let len_of = |bytes: usize| bytes.div_ceil(DATA_TYPE.size()).next_multiple_of(size);
     let total = device::total_memory(state.context.cu_device()).map_err(trial.failed())?;
     let own_bytes = (total / SHARE_OF_MEMORY).min(MOST_BYTES);
-    let memory = Temporary::new(len_of(own_bytes).max(2 * size) * DATA_TYPE.size(), stream);
+    let has_ordered_sum = state.has_second() && size <= MOST_RANKS_FOR_ALL_PAIRS;
+    let ordered_len = if has_ordered_sum {
+        len_of(ORDERED_BYTES)
+    } else {
+        0
+    };
+    let len = len_of(own_bytes).max(2 * size).max(ordered_len);
+    let memory = Temporary::new(len * DATA_TYPE.size(), stream);
     // After a failure it is not freed, since the peers' kernels may still write to it.
     let memory = ManuallyDrop::new(memory.map_err(trial.failed())?);
     let buffer = |start: usize, len: usize| {
@@ -105,6 +116,13 @@ fn make_calls(mut trial: Exchange<'_>, peers: Option<Vec<usize>>) -> Result<()> 
         awaited(trial.run(ReduceScatter::in_place(&mut buffer(0, len), Sum)))?;
         awaited(trial.run(Broadcast::in_place(&mut buffer(0, len), 0)))?;
         awaited(trial.run(Reduce::in_place(&mut buffer(0, len), Sum, 0)))?;
+    }
+
+    if has_ordered_sum && has_ring == 1 {
+        // SAFETY: as for the others, whose elements are as large.
+        let mut floats = unsafe { RawBuffer::new(memory.address(), ordered_len, DataType::F32) };
+        awaited(trial.run(AllReduce::in_place(&mut floats, Sum)))?;
+        state.has_connected_second.store(true, Ordering::Relaxed);
     }
 
     // A message of any size connects all the channels between its two ranks.

@@ -29,11 +29,13 @@ pub(crate) use launch;
 
 /// Only `enqueue` makes one.
 ///
-/// While it exists `comm` is alive and locked, its context is current, and `stream` is its GPU's.
+/// While it exists its handles are alive and locked, their context is current, and `stream` is their GPU's.
 /// The buffers stay valid until `stream` has finished the operation.
 pub struct LaunchArgs<'b> {
     pub(crate) caller: Caller,
     pub(crate) comm: ncclComm_t,
+    /// For the messages of ordered sums. It is `comm` if other code made that, or for one rank.
+    pub(crate) second_comm: ncclComm_t,
     pub(crate) stream: cudaStream_t,
     pub(crate) rank: usize,
     pub(crate) size: usize,
@@ -79,6 +81,14 @@ impl LaunchArgs<'_> {
             input,
             output,
             ..*self
+        }
+    }
+
+    /// As [`at`](Self::at), for messages that must not be paired with the program's.
+    pub(crate) fn apart_at(&self, input: u64, output: u64) -> Self {
+        Self {
+            comm: self.second_comm,
+            ..self.at(input, output)
         }
     }
 

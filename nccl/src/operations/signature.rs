@@ -57,6 +57,7 @@ kinds! {
     ReduceScatterUneven "reduce_scatter_uneven",
     Register "register",
     Replay "replay",
+    Reproducible "reproducible",
     Resume "resume",
     Scatter "scatter",
     Send "send",

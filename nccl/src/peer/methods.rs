@@ -26,7 +26,8 @@ impl CommBuilder {
     /// buffer's length, the element's place in it and the path.
     ///
     /// It covers `Sum` and `Avg` of f32, f16 and bf16, at any size and between hosts. An all-reduce, a
-    /// reduce-scatter and a reduce give the same bits.
+    /// reduce-scatter and a reduce give the same bits. Where this crate's kernels cannot reach the other
+    /// ranks, it takes a second NCCL communicator.
     /// Other sums and products of floats are then errors. The default is `NCCL_RS_REPRODUCIBLE`, or
     /// else off.
     pub fn reproducible(mut self, reproducible: bool) -> Self {

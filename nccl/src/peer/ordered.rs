@@ -86,7 +86,9 @@ pub(super) unsafe fn enqueue(
     if args.round.is_multiple_of(2) {
         copy_chunk(chunk, ours, args.input + start(chunk)).map_err(failed)?;
         // SAFETY: each half of the scratch memory has a part for each rank.
-        return unsafe { (args.at(ours, received)).exchange(args.parts(count), args.parts(count)) };
+        return unsafe {
+            (args.apart_at(ours, received)).exchange(args.parts(count), args.parts(count))
+        };
     }
     let address = ours + (args.rank * bytes) as u64;
     let (own, parts) = (Span { address, bytes }, (received, args.size));

@@ -83,5 +83,5 @@ pub(super) unsafe fn enqueue(
     }
     let terms = (args.parts(padded(own_bytes(round)) / size)).filter(|(_, term)| !term.is_empty());
     // SAFETY: each half of the scratch memory has a slice for each rank.
-    unsafe { args.at(ours, received).exchange(sent, terms) }
+    unsafe { args.apart_at(ours, received).exchange(sent, terms) }
 }

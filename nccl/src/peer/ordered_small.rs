@@ -1,6 +1,6 @@
 //! The ordered path for a small sum: every rank gathers all terms, and adds them up itself.
 //!
-//! That is one collective of NCCL's. So it connects no pairs of ranks, and a program's messages may cross it.
+//! That is one collective of NCCL's. So it connects no pairs of ranks.
 
 use std::ops::Range;
 

@@ -104,6 +104,8 @@ pub(crate) struct CommState {
     pub features: AssertUnwindSafe<Box<dyn Any + Send + Sync>>,
     /// Memory has been registered, so the ranks must compare where their buffers lie.
     pub has_registered: AtomicBool,
+    /// `connect` has connected the second communicator, so no ordered sum waits for its peers on the host.
+    pub has_connected_second: AtomicBool,
     pub channel: AssertUnwindSafe<Channel>,
     pub history: History,
     pub progress: Progress,
@@ -120,6 +122,8 @@ pub(crate) struct CommState {
     private_stream: OnceCell<PrivateStream>,
     /// Null once it has been taken.
     handle: AtomicPtr<ncclComm>,
+    /// That of the ordered sums' messages. Null if there is none, or once it has been taken.
+    second: AtomicPtr<ncclComm>,
     /// Last, so that its context outlives the events and streams above.
     info: CommInfo,
 }
@@ -183,6 +187,7 @@ impl CommState {
             process: Process::current(),
             features: AssertUnwindSafe(Box::new(())),
             has_registered: AtomicBool::new(false),
+            has_connected_second: AtomicBool::new(false),
             channel: AssertUnwindSafe(channel),
             history: History::new(size),
             poll_requests: OnceCell::new(),
@@ -190,6 +195,7 @@ impl CommState {
             timeout: Mutex::new(params.settings.timeout),
             private_stream: OnceCell::new(),
             handle: AtomicPtr::new(handle.raw()),
+            second: AtomicPtr::default(),
             params,
         })
     }
@@ -315,8 +321,30 @@ impl CommState {
             self.require_alive(operation)?;
             return Err(self.origin(operation).invalid("the communicator is closed"));
         }
-        // SAFETY: other threads need the lock, and `take_handle` cannot run while it is borrowed.
-        Ok(unsafe { CommRef::new(self.caller(operation), raw) })
+        let second = self.second.load(Ordering::Relaxed);
+        // SAFETY: other threads need the lock, and neither handle can be taken while it is borrowed.
+        Ok(unsafe { CommRef::new(self.caller(operation), raw).with_second(second) })
+    }
+
+    pub(crate) fn set_second(&self, guard: &mut HandleGuard<'_>, second: OwnedComm) {
+        assert!(guard.guards(self));
+        self.second.store(second.get().raw(), Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_second(&self) -> bool {
+        !self.second.load(Ordering::Relaxed).is_null()
+    }
+
+    /// Whoever takes the first handle, or ends its calls for good, ends this one too.
+    pub(crate) fn take_second(
+        &self,
+        guard: &mut HandleGuard<'_>,
+        operation: &'static str,
+    ) -> Option<OwnedComm> {
+        assert!(guard.guards(self));
+        let raw = self.second.swap(null_mut(), Ordering::Relaxed);
+        // SAFETY: that was the only copy, and the lock means that no thread is in a call on it.
+        (!raw.is_null()).then(|| unsafe { OwnedComm::new(self.caller(operation), raw) })
     }
 
     /// Puts the handle out of reach, and returns it if it is ours to end.

@@ -4,6 +4,7 @@
 //! kernels and for graphs. So a thread of its own makes the call, and is left to finish alone.
 
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use super::history_file::{self, Messages};
@@ -12,6 +13,7 @@ use crate::control::FailureKind;
 use crate::feature::Features;
 use crate::ffi::comm::OwnedComm;
 use crate::ffi::cuda;
+use crate::ffi::nccl::Status;
 use crate::os::backoff::Backoff;
 use crate::os::deadline::Deadline;
 use crate::os::mutex::{lock, try_lock};
@@ -252,6 +254,7 @@ fn kernel_backoff() -> Backoff {
 pub(crate) struct PendingAbort<'s> {
     state: &'s CommState,
     handle: Option<OwnedComm>,
+    second: Option<OwnedComm>,
     is_harmless: bool,
 }
 
@@ -261,6 +264,7 @@ impl<'s> PendingAbort<'s> {
         Self {
             state,
             handle,
+            second: state.take_second(guard, ABORT),
             is_harmless: is_harmless(state),
         }
     }
@@ -288,22 +292,37 @@ impl<'s> PendingAbort<'s> {
             }
             state.channel.before_cancel();
         }
-        if let Some(handle) = self.handle {
+        if let Some(mut handle) = self.handle {
             let _ = cuda::bind(&state.context);
             Features::cancel(state);
-            let is_running =
-                || state.refresh_progress().is_ok() && state.progress.has_marked_calls();
-            match state.workarounds.has(Fault::AbortFreesEarly) && state.progress.has_marked_calls()
-            {
-                true => handle.abort_and_free_after(|| {
-                    let backoff = kernel_backoff();
-                    while is_running() {
-                        backoff.pause();
+            // Each abort waits for its kernels, which may be queued behind the other's.
+            thread::scope(|scope| {
+                if let Some(mut other) = self.second {
+                    // Before NCCL 2.19 only the launching thread's abort finds a worker's job.
+                    if matches!(other.get().async_status(), Ok(Status::InProgress)) {
+                        std::mem::swap(&mut handle, &mut other);
                     }
-                }),
-                false => handle.abort(),
-            }
+                    let abort = || abort_handle(state, other);
+                    drop(thread::Builder::new().spawn_scoped(scope, abort));
+                }
+                abort_handle(state, handle);
+            });
         }
         state.channel.close();
+    }
+}
+
+/// The other ranks have been told.
+pub(super) fn abort_handle(state: &CommState, handle: OwnedComm) {
+    let _ = cuda::bind(&state.context);
+    let is_running = || state.refresh_progress().is_ok() && state.progress.has_marked_calls();
+    match state.workarounds.has(Fault::AbortFreesEarly) && state.progress.has_marked_calls() {
+        true => handle.abort_and_free_after(|| {
+            let backoff = kernel_backoff();
+            while is_running() {
+                backoff.pause();
+            }
+        }),
+        false => handle.abort(),
     }
 }

@@ -11,6 +11,7 @@ use super::management::tell_idle;
 use super::polling::TICK;
 use super::wait::Wait;
 use crate::feature::Features;
+use crate::ffi::comm::OwnedComm;
 use crate::ffi::nccl::Status;
 use crate::os::deadline::Deadline;
 use crate::os::mutex::lock;
@@ -130,8 +131,12 @@ fn destroy(state: &CommState) -> Result<()> {
         pending.run();
         return status.map(drop);
     }
-    let handle = state.take_handle(&mut guard, CLOSE);
+    let handles = [
+        state.take_second(&mut guard, CLOSE),
+        state.take_handle(&mut guard, CLOSE),
+    ];
     drop(guard);
     Features::cancel(state);
-    handle.map_or(Ok(()), |handle| handle.destroy())
+    let [second, first] = handles.map(|handle| handle.map_or(Ok(()), OwnedComm::destroy));
+    first.and(second)
 }

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use super::abort::{
-    ABORT_TIMEOUT, PendingAbort, abort, abort_all, abort_what_holds_up, note_own_choice,
-    notice_failure,
+    ABORT_TIMEOUT, PendingAbort, abort, abort_all, abort_handle, abort_what_holds_up, mark_failed,
+    note_own_choice, notice_failure,
 };
 use super::diagnosis;
 use super::locking::lock_handle;
 use crate::control::{FailureKind, Need};
 use crate::feature::Features;
+use crate::ffi::comm::OwnedComm;
+use crate::ffi::nccl::Status;
 use crate::os::deadline::Deadline;
 use crate::os::helper;
 use crate::state::comm_state::{CommState, HandleGuard};
@@ -136,20 +138,57 @@ pub(crate) fn await_worker(
     outcome
 }
 
+/// Waits for a call that has `started` to make a child of `state`.
+///
+/// If that fails, NCCL's parent keeps pointing into the child and its abort writes there. So it is
+/// aborted here, before the child can be.
+pub(crate) fn await_child(
+    state: &CommState,
+    guard: &mut HandleGuard<'_>,
+    operation: &'static str,
+    started: Result<Status>,
+) -> Result<Status> {
+    let outcome = started.and_then(|_| await_worker(state, guard, operation));
+    if let Err(error @ Error::Nccl { .. }) = &outcome {
+        mark_failed(state, error);
+        PendingAbort::new(state, guard).run();
+    }
+    outcome.map(|()| Status::Done)
+}
+
 pub(crate) fn revoke(state: &Arc<CommState>) -> Result<()> {
     const REVOKE: &str = "revoke";
     state.caller(REVOKE).require("ncclCommRevoke")?;
     mark_revoked(state, REVOKE)?;
     manage(state, Step::new(REVOKE), |state, guard| {
-        let handle = state.handle(guard, REVOKE)?;
         if !state.health.revoke_in_nccl() {
             return state.require_alive(REVOKE);
         }
-        state.channel.before_cancel();
-        Features::cancel(state);
-        handle.revoke()?;
+        begin_revoke(state, guard);
+        state.handle(guard, REVOKE)?.revoke()?;
         await_worker(state, guard, REVOKE)
     })
+}
+
+/// Cancels all that NCCL's revoke would not. The communicator is [marked](mark_revoked).
+pub(crate) fn begin_revoke(state: &Arc<CommState>, guard: &mut HandleGuard<'_>) {
+    state.channel.before_cancel();
+    Features::cancel(state);
+    end_second(state, guard, abort_handle);
+}
+
+/// Leaves it to a thread of its own, since NCCL may wait for ranks that the caller must not wait for.
+pub(crate) fn end_second(
+    state: &Arc<CommState>,
+    guard: &mut HandleGuard<'_>,
+    end: fn(&CommState, OwnedComm),
+) {
+    if let Some(second) = state.take_second(guard, "close") {
+        let own = Arc::clone(state);
+        if let Err(error) = helper::spawn("nccl-abort", move || end(&own, second)) {
+            log::error!("rank {} keeps its second communicator: {error}", state.rank);
+        }
+    }
 }
 
 /// Tells all ranks' waits to distrust their kernels, which must come before any is cancelled.

@@ -175,6 +175,13 @@ impl AllReducePaths {
         }
     }
 
+    /// Whether any sum takes [`AllReducePath::Ordered`].
+    pub(crate) fn has_ordered(&self) -> bool {
+        let largest = [Self::path, Self::reduce_scatter_path]
+            .map(|path| path(self, DataType::F32, usize::MAX, ReduceOp::Sum));
+        largest.contains(&AllReducePath::Ordered)
+    }
+
     /// The path of an [`all_reduce_add_rms_norm`](crate::Comm::all_reduce_add_rms_norm) of `rows`
     /// of `row_len` elements. A row takes a whole block of threads, so it counts as at least 8 KiB.
     pub fn path_with_norm(

@@ -170,6 +170,11 @@ table! {
     "A group's messages to self are paired with the wrong receives.",
     "This crate copies them.";
 
+    CommunicatorsInTurn, (12, 10)..(26, 2);
+    if |setup| setup.ranks > 1;
+    "A group launches its communicators in the order of its calls, so a peer may make them one by one.",
+    "On one stream, each waits for the ordered sums of those before it.";
+
     WritesToPeerPools, (12, 10)..(23, 4);
     if |setup| setup.ranks > 1
         && setup.variables.get("NCCL_P2P_DISABLE") != "1"

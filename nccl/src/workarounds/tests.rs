@@ -73,7 +73,11 @@ fn cures(fault: &emulated::Fault) -> Option<&'static [Fault]> {
         MESSAGES_TO_SELF => &[MessagesToSelf],
         PROXY_ORDER | PROXY_ORDER_AGAIN => &[LastGraphEnds],
         ABORT_FREES_EARLY => &[AbortFreesEarly],
-        MESSAGE_SAYS_LAUNCHED | DEEP_STACK | DESTROY_LEAVES_GROUP => return None,
+        MESSAGE_SAYS_LAUNCHED
+        | JOB_STAYS_IN_GROUP
+        | FAILED_CHILD_STAYS_LINKED
+        | DEEP_STACK
+        | DESTROY_LEAVES_GROUP => return None,
         _ => panic!("nothing cures {}", fault.name),
     })
 }

@@ -115,6 +115,9 @@ faults! {
     MESSAGES_TO_SELF: (12, 10)..(22, 3);
     /// A nonblocking send or receive says that it has launched before it has.
     MESSAGE_SAYS_LAUNCHED: (14, 3)..(24, 3);
+    /// A nonblocking launch stays in its thread's group until the next call on its own communicator, other
+    /// than for the status. A launch on another then crashes.
+    JOB_STAYS_IN_GROUP: (19, 1)..(26, 2);
     /// After a communicator's last graph, network transfers can overtake earlier ones. Older
     /// releases do so too, but `nccl` has no remedy there, so they are let pass.
     PROXY_ORDER: (19, 4)..(24, 3);
@@ -124,6 +127,8 @@ faults! {
     DEEP_STACK: (28, 3)..;
     /// An abort frees the communicator although many of its kernels have yet to run.
     ABORT_FREES_EARLY: (32, 7)..;
+    /// A parent keeps pointing to the abort flag of a child that failed, and its own abort writes there.
+    FAILED_CHILD_STAYS_LINKED: (18, 1)..;
     /// A destroy that is refused leaves a group open, so the thread's later calls launch nothing.
     DESTROY_LEAVES_GROUP: (24, 3)..;
 }

@@ -123,6 +123,7 @@
 //! | `NCCL_EMULATOR_EXIT_WAITS` | With `1` the exit handler waits for the first device's work, as CUDA's can. |
 //! | `NCCL_EMULATOR_BLACKWELL` | With `1` the devices are Blackwell's, and not Hopper's. |
 //! | `NCCL_EMULATOR_NO_NVLINK` | With `1` the devices have only a PCIe host bridge in common. |
+//! | `NCCL_EMULATOR_BUFFERS_SENDS` | With `1`, a send of up to 1 KiB finishes without its receive, as it can on NCCL. |
 //! | `NCCL_EMULATOR_NO_POOLS` | With `1` the devices have no memory pools. |
 //! | `NCCL_EMULATOR_DRIVER_WAITS` | With `1`, loading a module waits for the device's work. Where a process has several ranks, `cuMemAlloc` or `cuMemHostAlloc` between a thread's init and its first launch is a violation. |
 //! | `NCCL_EMULATOR_PEER_STORES` | With `lost`, `garbled` or `slow`, a kernel's stores to another rank's window are that. With `unsupported`, NCCL gives no address for them. |

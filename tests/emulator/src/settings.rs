@@ -16,6 +16,8 @@ pub struct Settings {
     pub abort_time: Duration,
     /// What a rank's connections for messages take of its device's memory.
     pub connections_bytes: usize,
+    /// A small send finishes without its receive, as NCCL's does if the connection has room.
+    pub buffers_sends: bool,
     pub has_pools: bool,
     pub has_nvlink: bool,
     /// Loading a module waits for the device's work, and `cuMemAlloc` may wait for a peer's.
@@ -62,6 +64,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
         text.parse::<u16>().ok()
     })
     .map_or(0, |mib| usize::from(mib) << 20),
+    buffers_sends: is_on("NCCL_EMULATOR_BUFFERS_SENDS"),
     has_pools: !is_on("NCCL_EMULATOR_NO_POOLS"),
     has_nvlink: !is_on("NCCL_EMULATOR_NO_NVLINK"),
     driver_waits: is_on("NCCL_EMULATOR_DRIVER_WAITS"),

@@ -44,6 +44,9 @@ pub struct State {
     pub lost_peer: bool,
     /// The latest nonblocking job, shared with the other communicators of its group.
     pub worker: Arc<Mutex<Option<JoinHandle<()>>>>,
+    /// Lives for as long as the latest nonblocking launch is in its thread's group.
+    pub job: Arc<Mutex<Option<Arc<()>>>>,
+    pub failed_child: Option<Arc<Comm>>,
     /// While a grow runs, the communicator on which it may be waiting.
     pub parent: Option<Arc<Comm>>,
     pub finalized: bool,
@@ -61,7 +64,7 @@ pub struct State {
     pub has_messaged: bool,
     /// The connections made so far, as (peer, tag).
     pub connected: BTreeSet<(usize, u64)>,
-    /// The next launch fails to connect, and returns this long after it has cancelled the kernels.
+    /// The next launch or split fails to connect, and returns this long after it has cancelled the kernels.
     pub failing_connection: Option<Duration>,
     /// How many operations of each kind have run with each peer.
     sequences: BTreeMap<(&'static str, usize), u64>,
@@ -99,7 +102,9 @@ impl Claim {
     /// Claims a communicator that is neither busy nor failed.
     pub fn ready(handle: Handle) -> Result<Self> {
         let claim = Self::any(handle)?;
-        claim.check_ready().map(|()| claim)
+        claim.check_ready()?;
+        claim.complete_job();
+        Ok(claim)
     }
 }
 
@@ -176,6 +181,10 @@ impl Comm {
         if let Some(worker) = worker.take() {
             let _ = worker.join();
         }
+    }
+
+    pub fn complete_job(&self) {
+        *lock(&self.state().job) = None;
     }
 
     /// Only the network tells of a death. On one host the kernels just go on waiting.

@@ -10,7 +10,8 @@ use super::inbox::tag;
 use super::rendezvous::{self, Member, UniqueId};
 use super::status::{Status, refuse};
 use super::{
-    Result, call, current_device, group, grouped_call, lifecycle, require, to_bytes, to_words,
+    Result, call, cancel, current_device, group, grouped_call, lifecycle, require, to_bytes,
+    to_words,
 };
 use crate::boundary::{Handle, Ptr, violation};
 use crate::cuda::device;
@@ -167,11 +168,13 @@ fn derive(
         );
         Ok(true)
     })();
-    match formed {
-        Ok(true) => out.set(COMMS.add(child)),
-        _ => child.release(),
+    if formed != Ok(true) {
+        child.release();
+        return formed.map(drop);
     }
-    formed.map(drop)
+    out.set(COMMS.add(child.clone()));
+    record_failure(&child, cancel::fail_if_planned(parent))
+        .inspect_err(|_| parent.state().failed_child = Some(child.clone()))
 }
 
 pub extern "C" fn ncclCommSplit(

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::comm::{Claim, Comm};
@@ -10,6 +10,7 @@ use super::launch::{self, Batch, Issued};
 use super::status::{Status, refuse};
 use super::{Result, call, injected};
 use crate::boundary::{inside, lock, spawn, violation};
+use crate::faults;
 
 /// How late a nonblocking job starts: enough to expose a caller that does not wait for it.
 const WORKER_DELAY: Duration = Duration::from_millis(2);
@@ -36,6 +37,8 @@ struct Group {
 thread_local! {
     /// Never dropped, so that a thread's destructors can still call NCCL.
     static GROUP: ManuallyDrop<RefCell<Group>> = ManuallyDrop::default();
+    /// This thread's latest nonblocking launch.
+    static JOB: ManuallyDrop<RefCell<Weak<()>>> = ManuallyDrop::default();
 }
 
 fn with_group<R>(body: impl FnOnce(&mut Group) -> R) -> R {
@@ -62,6 +65,11 @@ fn with_share(claim: Claim, body: impl FnOnce(&mut Share)) {
 }
 
 pub fn queue(claim: Claim, issued: Issued) {
+    if faults::JOB_STAYS_IN_GROUP.is_present() && JOB.with(|job| job.borrow().strong_count() > 0) {
+        violation!(
+            "a launch follows another communicator's nonblocking one, which is still in the thread's group"
+        );
+    }
     with_share(claim, |share| share.operations.push(issued));
 }
 
@@ -133,8 +141,13 @@ fn end(result: Result) -> Result {
 
 fn execute_later(comms: Vec<Arc<Comm>>, shares: Vec<Share>) {
     let worker = Arc::new(Mutex::new(None));
+    let launches = shares.iter().any(|share| share.tasks.is_empty());
+    let job = launches.then(Arc::default);
+    JOB.with(|own| own.replace(job.as_ref().map_or_else(Weak::new, Arc::downgrade)));
+    let job = Arc::new(Mutex::new(job));
     for comm in &comms {
         let mut state = comm.state();
+        state.job = job.clone();
         state.status = Status::IN_PROGRESS;
         state.worker = worker.clone();
     }
@@ -143,6 +156,9 @@ fn execute_later(comms: Vec<Arc<Comm>>, shares: Vec<Share>) {
         std::thread::sleep(WORKER_DELAY);
         let status = execute(shares).err().unwrap_or(Status::SUCCESS);
         for comm in comms {
+            if status != Status::SUCCESS {
+                comm.complete_job();
+            }
             let mut state = comm.state();
             if state.status == Status::IN_PROGRESS {
                 state.status = status;

@@ -88,7 +88,11 @@ fn check_kernels(comm: &Comm, operations: &[Operation]) -> Vec<Span> {
     Vec::from_iter(in_windows.iter().filter_map(|collective| collective.input))
 }
 
-pub fn connect_and_launch(batches: Vec<(Arc<Comm>, Batch)>) -> Result {
+pub fn connect_and_launch(mut batches: Vec<(Arc<Comm>, Batch)>) -> Result {
+    // From 2.26.2 on they go by their hashes, and not by the order of the calls (`ncclGroupCommJoin`).
+    if SETTINGS.version >= 22602 {
+        batches.sort_by_key(|(comm, _)| comm.local_ranks());
+    }
     for (comm, batch) in &batches {
         let own: isize = batch
             .iter()

@@ -175,6 +175,13 @@ pub extern "C" fn ncclCommDestroy(handle: Handle) -> Status {
 pub extern "C" fn ncclCommAbort(handle: Handle) -> Status {
     unless_null("ncclCommAbort", handle, || {
         let comm = Claim::any(handle)?;
+        let child = comm.state().failed_child.take();
+        if faults::FAILED_CHILD_STAYS_LINKED.is_present()
+            && child.is_some_and(|it| it.state().released)
+        {
+            violation!("ncclCommAbort writes to a failed child that has been freed");
+        }
+        comm.complete_job();
         comm.inbox.set_interrupted(true);
         let parent = comm.state().parent.clone();
         if let Some(parent) = parent {

@@ -11,6 +11,7 @@ use crate::cuda::heap::{JUNK, Span};
 use crate::cuda::marks::{self, Garbage};
 use crate::cuda::races::Mode;
 use crate::faults;
+use crate::settings::SETTINGS;
 
 /// As they were passed, since NCCL also looks at a pointer that it does not follow on this rank.
 #[derive(Clone, Copy)]
@@ -191,11 +192,11 @@ impl Operation {
                     placement.announce(comm, peer, data);
                     comm.send(peer, data, Piece::pack(bytes, data_type.0.into()));
                 }
-                vec![comm.expect(peer, ready)]
+                Vec::from_iter((!is_buffered(input)).then(|| comm.expect(peer, ready)))
             }
             Self::Recv { peer, output, .. } => {
                 let (data, ready) = transfer_tags("recv", peer, output.len);
-                if !is_cancelled || cancel::reaches(comm, peer) {
+                if !is_buffered(output) && (!is_cancelled || cancel::reaches(comm, peer)) {
                     comm.send(peer, ready, Payload::default());
                 }
                 vec![comm.expect(peer, data)]
@@ -242,6 +243,10 @@ impl Operation {
             _ => {}
         }
     }
+}
+
+fn is_buffered(message: Span) -> bool {
+    SETTINGS.buffers_sends && message.len <= 1 << 10
 }
 
 impl Collective {
