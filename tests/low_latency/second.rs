@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 use nccl::AllReducePath::{self, Nccl, Ordered, Pipelined};
 use nccl::ReduceOp::Sum;
 use nccl::cudarc::driver::CudaContext;
-use nccl::{AllReduce, Comm, CommBuilder, Graph, SendTo, UniqueId, Version};
+use nccl::{AllReduce, Comm, CommBuilder, DataType, Graph, SendTo, UniqueId, Version};
 use nccl_harness::fixture::{
-    Fixture, assert_fails, assert_same, assert_says, builder, deadline, download, terms_of,
+    Fixture, assert_same, assert_says, builder, deadline, download, terms_of,
 };
 use nccl_harness::{Result, Suite, why};
 
-use crate::launches::summed;
+use crate::launches::{LEN, summed};
 use crate::messages::{REPEATS, large};
-use crate::numbers::assert_bits;
-use crate::worlds::{Body, case};
+use crate::numbers::{assert_bits, values};
+use crate::worlds::{Body, assert_path, case};
 
 const BUFFERS: &str = "NCCL_EMULATOR_BUFFERS_SENDS";
 
@@ -54,9 +54,13 @@ pub fn register(suite: &mut Suite) {
         .emulator_only(why::OTHER_RELEASE);
     (case(suite, Ordered, "a_spawned_rank_fails", a_spawned_rank_fails).on("t2"))
         .emulator_only(why::OTHER_MACHINE);
-    (case(suite, Ordered, "one_id_for_all_is_refused", one_id).on("p2"))
+    (case(suite, Ordered, "a_send_crosses_with_one_id_for_all", shares).on("p2"))
+        .env(BUFFERS, 1)
         .env("NCCL_COMM_ID", "127.0.0.1:1")
         .emulator_only(why::HOST_ONLY);
+    (case(suite, Ordered, "a_send_crosses_after_from_raw", adopted).on("p2,p3")).env(BUFFERS, 1);
+    (case(suite, Ordered, "only_a_large_sum_sends", only_large_sends).on("p2"))
+        .emulator_only(why::INJECTS);
     case(suite, Ordered, "a_large_sum_after_a_graph", after_a_graph).on("p2");
     case(suite, Ordered, "a_large_sum_after_connect", after_connect).on("p2");
     (case(suite, Ordered, "the_second_is_counted", is_counted).on("p2"))
@@ -86,18 +90,16 @@ fn send_crosses(fixture: &Fixture, comm: &Comm) -> Result {
             _ => Ok(()),
         }
     })?;
-    let sums = summed(fixture, 1).repeat(REPEATS);
-    if comm.rank() == 1 {
-        fixture.assert_holds(&message, &terms_of(0, 7))?;
-    }
+    let (sender, reduced) = match comm.rank() {
+        1 => (0, summed(fixture, 1)),
+        rank => (rank, values(rank, LEN)),
+    };
     // NCCL adds three terms in an order of its own.
     if comm.size() == 2 || comm.all_reduce_paths().is_reproducible {
-        assert_bits(fixture, &x, &sums)?;
-        if comm.rank() == 1 {
-            assert_bits(fixture, &y, &sums)?;
-        }
+        assert_bits(fixture, &x, &summed(fixture, 1).repeat(REPEATS))?;
+        assert_bits(fixture, &y, &reduced.repeat(REPEATS))?;
     }
-    Ok(())
+    fixture.assert_holds(&message, &terms_of(sender, 7))
 }
 
 /// They share a stream, and rank 0 groups their sums. From 2.26 on NCCL sorts a group's communicators, so
@@ -170,13 +172,45 @@ fn a_spawned_rank_fails(fixture: &Fixture, _: AllReducePath) -> Result {
     Ok(())
 }
 
-/// A child could neither split nor make an id of its own.
-fn one_id(fixture: &Fixture, _: AllReducePath) -> Result {
-    let outcome = fixture.init(
-        &builder().split_share(true),
-        &fixture.share_id(UniqueId::new)?,
+/// It has no second, and the ranks gather their terms in several chunks.
+fn adopted(fixture: &Fixture, path: AllReducePath) -> Result {
+    let handle = fixture.join(builder().reproducible(false))?.into_raw()?;
+    // SAFETY: the handle is ready, and nothing else has it.
+    let comm = unsafe { builder().from_raw(fixture.stream.clone(), handle) }?;
+    assert_path(&comm, DataType::F32, 1, path);
+    send_crosses(fixture, &comm)?;
+
+    // The last chunk is short, and the parts begin inside chunks.
+    let len = fixture.size() * ((12 << 20) / 4 / fixture.size() + 3);
+    let terms = |rank| values::<f32>(rank, LEN).repeat(len.div_ceil(LEN))[..len].to_vec();
+    let sums = &summed(fixture, 1).repeat(len.div_ceil(LEN))[..len];
+    let (mut x, mut y) = (
+        fixture.upload(&terms(comm.rank()))?,
+        fixture.upload(&terms(comm.rank()))?,
     );
-    assert_fails(outcome, "Unset `NCCL_COMM_ID`");
+    fixture.together(&comm, || {
+        comm.all_reduce_in_place(&mut x, Sum)?;
+        comm.reduce_scatter_in_place(&mut y, Sum)
+    })?;
+    assert_bits(fixture, &x, sums)?;
+    let (mut expected, part) = (terms(comm.rank()), len / comm.size());
+    let own = comm.rank() * part..(comm.rank() + 1) * part;
+    expected[own.clone()].copy_from_slice(&sums[own]);
+    assert_bits(fixture, &y, &expected)?;
+    fixture.close(comm)
+}
+
+/// Gathering a large one would be right too, but slow.
+fn only_large_sends(fixture: &Fixture, _: AllReducePath) -> Result {
+    let (comm, mut x) = (fixture.new_comm(builder())?, large(fixture)?);
+    let failure = nccl_emulator::fail_once("ncclSend", 3, 0);
+    fixture.together(&comm, || {
+        comm.all_reduce_in_place(&mut x.slice_mut(..LEN), Sum)
+    })?;
+    assert!(!failure.has_happened());
+    let outcome = comm.all_reduce_in_place(&mut x, Sum);
+    assert!(outcome.is_err());
+    fixture.barrier();
     Ok(())
 }
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::pending::{Derive, Join};
-use super::start::{ChildParams, LocalRank, derive, join, none_made};
+use super::start::{ChildParams, LocalRank, derive, join};
 use crate::comm::{Comm, CommBuilder};
 use crate::control::{Call, open_registrar};
+use crate::ffi::comm::none_made;
 use crate::ffi::nccl::Caller;
 use crate::host::agree::announce_step;
 use crate::operations::signature::{Kind, Signature};

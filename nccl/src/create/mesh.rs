@@ -2,8 +2,8 @@
 
 use std::ops::Index;
 
-use super::start::none_made;
 use crate::comm::Comm;
+use crate::ffi::comm::none_made;
 use crate::operations::signature::{Kind, Signature};
 use crate::types::error::{Error, Origin, Result};
 

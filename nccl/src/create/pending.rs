@@ -14,7 +14,7 @@ use crate::comm::config::RawConfig;
 use crate::comm::{Comm, CommBuilder};
 use crate::control::{Channel, Joining, Own};
 use crate::diagnostics::disk;
-use crate::ffi::comm::{CommRef, OwnedComm};
+use crate::ffi::comm::{CommRef, OwnedComm, init_rank};
 use crate::ffi::nccl::{Caller, Status, call, int};
 use crate::ffi::{cuda, device};
 use crate::graph::Graphs;
@@ -55,29 +55,6 @@ fn keep_waiting(origin: Origin, give_up: impl Fn() -> bool) -> Result<()> {
     match give_up() {
         true => Err(origin.invalid("nobody waits for it any more")),
         false => Ok(()),
-    }
-}
-
-/// # Safety
-/// NCCL may write a handle to `slot`, and read `config`.
-pub(super) unsafe fn init_rank(
-    caller: Caller,
-    slot: *mut ncclComm_t,
-    id: &UniqueId,
-    (rank, size): (usize, usize),
-    config: *mut ncclConfig_t,
-) -> Result<Status> {
-    let (id, rank, size) = (id.to_raw(), int(rank), int(size));
-    // SAFETY: the contract is the same.
-    unsafe {
-        match caller.library.api().ncclCommInitRankConfig {
-            Some(_) => call!(
-                caller,
-                ?ncclCommInitRankConfig(slot, size, id, rank, config)
-            ),
-            // This NCCL predates every option, so none was accepted.
-            None => call!(caller, ncclCommInitRank(slot, size, id, rank)),
-        }
     }
 }
 

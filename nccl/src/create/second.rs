@@ -7,15 +7,15 @@
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::pending::init_rank;
-use super::start::none_made;
 use super::used_ids::ids_repeat;
 use crate::comm::Comm;
 use crate::comm::config::RawConfig;
-use crate::ffi::comm::OwnedComm;
+use crate::feature::Features;
+use crate::ffi::comm::{OwnedComm, init_rank, none_made};
 use crate::ffi::nccl::{call, int};
 use crate::host::exchange::Exchange;
 use crate::operations::signature::Kind;
+use crate::peer::Peer;
 use crate::state::comm_state::{CommState, HandleGuard};
 use crate::state::target::StreamTarget;
 use crate::supervise::abort::abort;
@@ -26,6 +26,11 @@ use crate::types::unique_id::UniqueId;
 
 const NAME: &str = Kind::Reproducible.name();
 
+/// How a rank can make it, from the worst way to the best.
+const NOT_AT_ALL: u8 = 0;
+const BY_ID: u8 = 1;
+const BY_SPLIT: u8 = 2;
+
 /// Collective, if any sum takes the ordered path. After an error the communicator is aborted.
 pub(super) fn add(comm: &Comm) -> Result<()> {
     let (state, config) = (&comm.target.state, &comm.settings().config);
@@ -33,18 +38,20 @@ pub(super) fn add(comm: &Comm) -> Result<()> {
         return Ok(());
     }
     // A child that shares resources shares the connections too.
-    let shares = config.may_share("split_share", &state.params.variables);
-    let can_split = state.library.api().ncclCommSplit.is_some() && !shares;
+    let can_split = state.library.api().ncclCommSplit.is_some()
+        && !config.may_share("split_share", &state.params.variables);
+    let own_way = match (can_split, ids_repeat()) {
+        (true, _) => BY_SPLIT,
+        (false, false) => BY_ID,
+        (false, true) => NOT_AT_ALL,
+    };
     let add = || {
-        if shares && ids_repeat() {
-            return Err(state.origin(NAME).invalid(
-                "with `split_share` it needs a new id for each communicator. Unset `NCCL_COMM_ID`, or \
-                 turn `split_share` off",
-            ));
-        }
         let config = config.to_raw(state.caller(NAME), state.params.settings.nonblocking)?;
         let own = comm.target.clone();
-        let id = on_helper(&[state], Step::new(NAME), move || share_id(own, can_split))?;
+        let (way, id) = on_helper(&[state], Step::new(NAME), move || agree(own, own_way))?;
+        if way == NOT_AT_ALL {
+            return Ok(());
+        }
         let step = Step::new(NAME).on_all_ranks();
         manage(state, step, |state, guard| {
             make(state, guard, id, config.for_messages())
@@ -53,24 +60,17 @@ pub(super) fn add(comm: &Comm) -> Result<()> {
     add().map_err(|error| abort(state, error))
 }
 
-/// `None` if all ranks can split, which is faster and also works with `NCCL_COMM_ID`.
-fn share_id(mut target: StreamTarget, can_split: bool) -> Result<Option<UniqueId>> {
-    let state = Arc::clone(&target.state);
+/// The best way that all ranks have, and its id if it takes one.
+fn agree(mut target: StreamTarget, own_way: u8) -> Result<(u8, Option<UniqueId>)> {
+    let (state, mut way) = (Arc::clone(&target.state), [own_way]);
     let mut trial = Exchange::for_trials(&mut target, Kind::Reproducible, Location::caller())?;
-    let mut all_can = [u8::from(can_split)];
-    trial.all_reduce(&mut all_can, Min)?;
-    if all_can == [1] {
-        return Ok(None);
+    trial.all_reduce(&mut way, Min)?;
+    if way != [BY_ID] {
+        return Ok((way[0], None));
     }
     let own = (state.rank == 0).then(|| state.caller(NAME).unique_id());
-    let own = own.transpose()?.map(|id| id.to_string());
-    Ok(Some(
-        trial
-            .gather(&own)?
-            .swap_remove(0)
-            .unwrap_or_default()
-            .parse()?,
-    ))
+    let mut ids = trial.gather(&own.transpose()?.map(|id| id.to_string()))?;
+    Ok((BY_ID, Some(ids.swap_remove(0).unwrap_or_default().parse()?)))
 }
 
 fn make(
@@ -96,5 +96,6 @@ fn make(
     let (second, _) = made.ok_or_else(|| none_made(caller.origin))?;
     // An abort that has begun meanwhile waits for the lock, and so ends this one too.
     state.set_second(guard, second);
+    Features::get::<Peer>(state).use_second();
     Ok(())
 }

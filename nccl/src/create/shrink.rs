@@ -1,8 +1,9 @@
 //! Cancelling a communicator's work, and making one of fewer ranks.
 
 use super::pending::Derive;
-use super::start::{ChildParams, derive, none_made};
+use super::start::{ChildParams, derive};
 use crate::comm::Comm;
+use crate::ffi::comm::none_made;
 use crate::supervise::management::{mark_revoked, revoke};
 use crate::supervise::wait::Wait;
 use crate::types::digest::Digest;

@@ -10,6 +10,7 @@ use super::features;
 use super::pending::{Derive, Join, PendingComm};
 use super::used_ids::{JoinedRanks, mark_formed};
 use crate::comm::{Comm, CommBuilder};
+use crate::ffi::comm::none_made;
 use crate::os::clock::Timestamp;
 use crate::os::deadline::Deadline;
 use crate::os::{helper, host};
@@ -62,10 +63,6 @@ pub(super) fn derive(
     // This launches, so the parent's handle must be unlocked: the child may share its lock.
     .map(features::set_up)
     .transpose()
-}
-
-pub(super) fn none_made(origin: Origin) -> Error {
-    origin.invalid("NCCL reported success but made no communicator")
 }
 
 /// Joins as each of `ranks`, on a thread each.

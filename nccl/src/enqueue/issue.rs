@@ -213,7 +213,7 @@ impl<'l, 'e> Issue<'l, 'e> {
         let args = LaunchArgs {
             caller: handle.caller,
             comm: handle.raw(),
-            second_comm: handle.last(),
+            second_comm: handle.second(),
             stream: stream.raw().cast(),
             rank: state.rank,
             size: state.size,

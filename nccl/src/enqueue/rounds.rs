@@ -43,6 +43,8 @@ impl Rounds {
         self.is_pending = !is_own(entry);
         if plan.sends_messages {
             self.of_messages = self.last;
+        } else if plan.is_ordered {
+            self.of_messages = self.last - 1;
         } else if !plan.has_peer_kernel {
             self.of_messages = first;
         }

@@ -4,14 +4,14 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use nccl_sys::{
-    NCCL_REVOKE_DEFAULT, NCCL_SUSPEND_MEM, ncclComm_t, ncclCommMemStat_t, ncclResult_t,
-    ncclUniqueId,
+    NCCL_REVOKE_DEFAULT, NCCL_SUSPEND_MEM, ncclComm_t, ncclCommMemStat_t, ncclConfig_t,
+    ncclResult_t, ncclUniqueId,
 };
 
-use super::nccl::{Caller, Status, call};
+use super::nccl::{Caller, Status, call, int};
 use crate::os::backoff::Backoff;
 use crate::os::exit;
-use crate::types::error::Result;
+use crate::types::error::{Error, Origin, Result};
 use crate::types::unique_id::UniqueId;
 
 /// A handle that is alive, and used by no other thread, for `'a`.
@@ -42,13 +42,8 @@ impl CommRef<'_> {
         Self { second, ..self }
     }
 
-    /// The second handle if there is one, and otherwise the first.
-    pub(crate) fn last(self) -> ncclComm_t {
-        if self.second.is_null() {
-            self.raw
-        } else {
-            self.second
-        }
+    pub(crate) fn second(self) -> ncclComm_t {
+        self.second
     }
 
     /// Makes `call` on each handle, up to the first error.
@@ -215,4 +210,31 @@ impl OwnedComm {
         let destroy = || unsafe { call!(self.0.caller, ncclCommDestroy(self.0.raw)) };
         exit::unless_exiting(destroy).transpose().map(drop)
     }
+}
+
+/// # Safety
+/// NCCL may write a handle to `slot`, and read `config`.
+pub(crate) unsafe fn init_rank(
+    caller: Caller,
+    slot: *mut ncclComm_t,
+    id: &UniqueId,
+    (rank, size): (usize, usize),
+    config: *mut ncclConfig_t,
+) -> Result<Status> {
+    let (id, rank, size) = (id.to_raw(), int(rank), int(size));
+    // SAFETY: the contract is the same.
+    unsafe {
+        match caller.library.api().ncclCommInitRankConfig {
+            Some(_) => call!(
+                caller,
+                ?ncclCommInitRankConfig(slot, size, id, rank, config)
+            ),
+            // This NCCL predates every option, so none was accepted.
+            None => call!(caller, ncclCommInitRank(slot, size, id, rank)),
+        }
+    }
+}
+
+pub(crate) fn none_made(origin: Origin) -> Error {
+    origin.invalid("NCCL reported success but made no communicator")
 }

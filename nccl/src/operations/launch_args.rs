@@ -34,7 +34,7 @@ pub(crate) use launch;
 pub struct LaunchArgs<'b> {
     pub(crate) caller: Caller,
     pub(crate) comm: ncclComm_t,
-    /// For the messages of ordered sums. It is `comm` if other code made that, or for one rank.
+    /// For the messages of ordered sums. It may be null.
     pub(crate) second_comm: ncclComm_t,
     pub(crate) stream: cudaStream_t,
     pub(crate) rank: usize,
@@ -84,7 +84,7 @@ impl LaunchArgs<'_> {
         }
     }
 
-    /// As [`at`](Self::at), for messages that must not be paired with the program's.
+    /// As [`at`](Self::at), for messages that must not be paired with the program's. It needs a second communicator.
     pub(crate) fn apart_at(&self, input: u64, output: u64) -> Self {
         Self {
             comm: self.second_comm,

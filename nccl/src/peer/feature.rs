@@ -1,5 +1,6 @@
 //! A communicator's own kernels, and their part in its launches and in its end.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
@@ -10,7 +11,7 @@ use super::launcher::{Launcher, PartsCall};
 use super::local::{LocalKernels, Rows};
 use super::order::Order;
 use super::windows::{Mapped, Windows};
-use super::{ordered, ordered_parts};
+use super::{ordered, ordered_gather, ordered_parts};
 use crate::feature::Feature;
 use crate::feature::entry::Launch;
 use crate::ffi::cuda::{DriverResult, Span, StreamRef};
@@ -40,6 +41,8 @@ pub(crate) struct Peer {
     pub(super) windows: Windows,
     local: OnceCell<LocalKernels>,
     order: Mutex<Order>,
+    /// The communicator has a second, from before the program's first call to after its last.
+    has_second: AtomicBool,
     rank: usize,
     ranks: usize,
     /// Last, so that it outlives the order's events.
@@ -63,10 +66,20 @@ impl Peer {
             windows: Windows::default(),
             local: OnceCell::new(),
             order: Mutex::default(),
+            has_second: AtomicBool::new(false),
             rank,
             ranks,
             context: Arc::clone(context),
         }
+    }
+
+    pub(crate) fn use_second(&self) {
+        self.has_second.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether an ordered sum whose input has so many `bytes` does without messages.
+    fn gathers(&self, bytes: usize) -> bool {
+        ordered_gather::is_small(bytes, self.ranks) || !self.has_second.load(Ordering::Relaxed)
     }
 
     pub(super) fn abort(&self) {
@@ -242,6 +255,9 @@ impl OwnKernels for Peer {
         }
         Ok(match sum.path {
             _ if sum.bytes == 0 => plan,
+            AllReducePath::Ordered if self.gathers(sum.bytes) => {
+                ordered_gather::plan(sum.bytes, self.ranks, plan)
+            }
             AllReducePath::Ordered => ordered::plan(sum, self.ranks, plan),
             // NCCL's sum, and then the norm.
             AllReducePath::Nccl => Plan { rounds: 2, ..plan },
@@ -265,9 +281,16 @@ impl OwnKernels for Peer {
         // SAFETY: the caller vouches for the buffers and the plan. Only a norm has NCCL add, in place.
         let (status, last_round) = unsafe {
             match (sum.path, args.round) {
+                (AllReducePath::Ordered, _) if self.gathers(sum.bytes) => {
+                    let (all, divisor) = ((0..sum.bytes, args.output), divisor(sum.op, args.size));
+                    (
+                        ordered_gather::enqueue(local, sum.bytes, all, divisor, args)?,
+                        ordered_gather::last_round(sum.bytes, args.size),
+                    )
+                }
                 (AllReducePath::Ordered, _) => (
                     ordered::enqueue(sum, local, args)?,
-                    ordered::last_round(sum, args.size),
+                    ordered::last_round(sum),
                 ),
                 (_, 0) => (
                     AllReduce::enqueue(args, sum.bytes / data_type.size(), sum.op.into())?,
@@ -297,7 +320,10 @@ impl OwnKernels for Peer {
         }
         self.local
             .get_or_try_init(|| LocalKernels::load(&self.context))?;
-        Ok(ordered_parts::plan((bytes, whole), self.ranks, plan))
+        Ok(match self.gathers(whole) {
+            true => ordered_gather::plan(whole, self.ranks, plan),
+            false => ordered_parts::plan(bytes, self.ranks, plan),
+        })
     }
 
     unsafe fn enqueue_parts(
@@ -312,8 +338,18 @@ impl OwnKernels for Peer {
             return Ok(Status::Done);
         }
         if let (AllReducePath::Ordered, Some(divisor)) = (path, divisor) {
+            let whole = parts.iter().map(|(_, part)| part.len() * size).sum();
+            let wanted = (parts.iter().find(|(rank, _)| *rank == args.rank))
+                .map_or(0..0, |(_, part)| part.start * size..part.end * size);
             // SAFETY: the contract is the same.
-            return unsafe { ordered_parts::enqueue(self.local(), (parts, own), divisor, args) };
+            return unsafe {
+                match self.gathers(whole) {
+                    true => {
+                        ordered_gather::enqueue(self.local(), whole, (wanted, own), divisor, args)
+                    }
+                    false => ordered_parts::enqueue(self.local(), (parts, own), divisor, args),
+                }
+            };
         }
         let (input, output) = op.map_or((own, args.output), |_| (args.input, own));
         let mut call = PartsCall {

@@ -26,10 +26,13 @@ impl CommBuilder {
     /// buffer's length, the element's place in it and the path.
     ///
     /// It covers `Sum` and `Avg` of f32, f16 and bf16, at any size and between hosts. An all-reduce, a
-    /// reduce-scatter and a reduce give the same bits. Where this crate's kernels cannot reach the other
-    /// ranks, it takes a second NCCL communicator.
+    /// reduce-scatter and a reduce give the same bits.
     /// Other sums and products of floats are then errors. The default is `NCCL_RS_REPRODUCIBLE`, or
     /// else off.
+    ///
+    /// Where this crate's kernels cannot reach the other ranks, it takes a second NCCL communicator. There
+    /// is none after [`from_raw`](Self::from_raw), or if `NCCL_COMM_ID` is set along with `split_share` or
+    /// before NCCL 2.18. Large sums are then slower, since every rank gathers all terms.
     pub fn reproducible(mut self, reproducible: bool) -> Self {
         self.choices.reproducible = Some(reproducible);
         self

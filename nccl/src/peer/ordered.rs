@@ -1,7 +1,6 @@
-//! The ordered all-reduce, in which NCCL moves the data and a kernel of ours adds it in rank order.
+//! The ordered all-reduce, in which NCCL's messages move the data and a kernel of ours adds it in rank order.
 
 use super::local::LocalKernels;
-use super::ordered_small;
 use crate::ffi::cuda::{DriverResult, Span};
 use crate::ffi::memory::copy;
 use crate::ffi::nccl::Status;
@@ -16,21 +15,18 @@ use crate::types::paths::VECTOR_BYTES;
 pub(super) const CHUNK_BYTES: usize = 16 << 20;
 
 pub(super) fn plan(sum: OwnSum, ranks: usize, plan: Plan) -> Plan {
-    ordered_small::plan(sum.bytes, ranks, plan).unwrap_or(Plan {
+    Plan {
         is_compound: true,
         is_ordered: true,
         sends_messages: true,
-        rounds: last_round(sum, ranks) + 1,
+        rounds: last_round(sum) + 1,
         scratch_bytes: 2 * ranks * part_bytes(sum, 0, ranks),
         ..plan
-    })
+    }
 }
 
-pub(super) fn last_round(sum: OwnSum, ranks: usize) -> usize {
-    match ordered_small::fits(sum.bytes, ranks) {
-        true => 1,
-        false => 2 * sum.bytes.div_ceil(CHUNK_BYTES),
-    }
+pub(super) fn last_round(sum: OwnSum) -> usize {
+    2 * sum.bytes.div_ceil(CHUNK_BYTES)
 }
 
 fn chunk_bytes(sum: OwnSum, chunk: usize) -> usize {
@@ -46,25 +42,13 @@ fn part_bytes(sum: OwnSum, chunk: usize, ranks: usize) -> usize {
 /// only the scratch memory, so the buffers' kinds do not matter.
 ///
 /// # Safety
-/// The call has its [`plan`], and the input and output in `args` hold the sum's bytes.
+/// The call has its [`plan`] and a second communicator, and the input and output in `args` hold the sum's bytes.
 pub(super) unsafe fn enqueue(
     sum: OwnSum,
     kernels: &LocalKernels,
     args: &LaunchArgs,
 ) -> Result<Status> {
     let divisor = divisor(sum.op, args.size);
-    if ordered_small::fits(sum.bytes, args.size) {
-        // SAFETY: the contract is the same.
-        return unsafe {
-            ordered_small::enqueue(
-                kernels,
-                sum.bytes,
-                (0..sum.bytes, args.output),
-                divisor,
-                args,
-            )
-        };
-    }
     let failed = |error| args.caller.origin.cuda(error);
     let (chunk, ours, stream) = (args.round / 2, args.scratch.address, args.stream_ref());
     let received = ours + args.scratch.bytes as u64 / 2;
@@ -77,7 +61,7 @@ pub(super) unsafe fn enqueue(
     if args.round.is_multiple_of(2) && chunk > 0 {
         copy_chunk(chunk - 1, args.output + start(chunk - 1), ours).map_err(failed)?;
     }
-    if args.round == last_round(sum, args.size) {
+    if args.round == last_round(sum) {
         return Ok(Status::Done);
     }
 

@@ -2,7 +2,6 @@
 
 use super::local::LocalKernels;
 use super::ordered::CHUNK_BYTES;
-use super::ordered_small;
 use crate::ffi::cuda::Span;
 use crate::ffi::memory::copy;
 use crate::ffi::nccl::Status;
@@ -11,27 +10,26 @@ use crate::operations::launch_args::{LaunchArgs, Part};
 use crate::types::error::Result;
 use crate::types::paths::VECTOR_BYTES;
 
-/// `bytes` are those of the longest part, and not 0, and `whole` those of all. A round takes one *slice* of
-/// each part.
-pub(super) fn plan((bytes, whole): (usize, usize), ranks: usize, plan: Plan) -> Plan {
+/// `bytes` are those of the longest part, and not 0. A round takes one *slice* of each part.
+pub(super) fn plan(bytes: usize, ranks: usize, plan: Plan) -> Plan {
     let slice = bytes
         .min(CHUNK_BYTES.div_ceil(ranks))
         .next_multiple_of(VECTOR_BYTES);
-    ordered_small::plan(whole, ranks, plan).unwrap_or(Plan {
+    Plan {
         is_compound: true,
         is_ordered: true,
         sends_messages: true,
         rounds: 1 + bytes.div_ceil(slice),
         scratch_bytes: 2 * ranks * slice,
         ..plan
-    })
+    }
 }
 
 /// Adds up the slices that came in the last round, and sends the next to their owners. As in the
 /// all-reduce, NCCL sees only the scratch memory.
 ///
 /// # Safety
-/// The call has its [`plan`]. The parts make up the input, with at most one for each rank, and this rank
+/// The call has its [`plan`] and a second communicator. The parts make up the input, with at most one for each rank, and this rank
 /// may write as much as its part at `own`.
 pub(super) unsafe fn enqueue(
     kernels: &LocalKernels,
@@ -41,12 +39,6 @@ pub(super) unsafe fn enqueue(
 ) -> Result<Status> {
     let (size, round, stream) = (args.data_type.size(), args.round, args.stream_ref());
     let own_part = parts.iter().find(|(rank, _)| *rank == args.rank);
-    let whole = parts.iter().map(|(_, part)| part.len() * size).sum();
-    if ordered_small::fits(whole, args.size) {
-        let wanted = own_part.map_or(0..0, |(_, part)| part.start * size..part.end * size);
-        // SAFETY: the contract is the same.
-        return unsafe { ordered_small::enqueue(kernels, whole, (wanted, own), divisor, args) };
-    }
     let failed = |error| args.caller.origin.cuda(error);
     let (ours, slice) = (args.scratch.address, args.scratch.bytes / 2 / args.size);
     let received = ours + (args.size * slice) as u64;
