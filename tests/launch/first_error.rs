@@ -74,7 +74,11 @@ fn comes_back(job: Job) -> Result {
     println!("{millis} ms");
     // The emulator shares its cores, so it only must not hang.
     assert!(millis < 5000 || !nccl_emulator::has_gpu(), "{output}");
-    assert!(!output.contains("failed first"), "{output}");
+    // It is also printed once it is 3 s late, as it can be while a GPU cancels a full queue.
+    assert!(
+        millis >= 3000 || !output.contains("failed first"),
+        "{output}"
+    );
     Ok(())
 }
 
