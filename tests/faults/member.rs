@@ -74,6 +74,10 @@ pub fn run_scenario(rank: &mut Rank, script: &str, scenario: fn(&mut Member) -> 
         Mode::Threads => rank.size(),
     };
     await_slow_aborts();
+    // A late rank's drop leaves its abort running, whose frees would deadlock threads that share a GPU.
+    if gpu_count() > 0 && rank.mode() == Mode::Threads {
+        await_aborts(DEADLINE);
+    }
     logs::clear();
     let answers = rank.all_gather(vec![1]);
     let living = (0..rank.size()).filter(|&other| !answers[other].is_empty());
@@ -100,12 +104,18 @@ pub fn run_scenario(rank: &mut Rank, script: &str, scenario: fn(&mut Member) -> 
 
 /// An abort ends with frees, which would wait for the next stuck kernel and block the driver meanwhile.
 pub fn await_slow_aborts() {
+    if cancels_slowly() {
+        await_aborts(LONG_DEADLINE);
+    }
+}
+
+fn await_aborts(limit: Duration) {
     let is_abort = |task: std::fs::DirEntry| {
         std::fs::read(task.path().join("comm")).is_ok_and(|name| name == b"nccl-abort\n")
     };
     let tasks = || std::fs::read_dir("/proc/self/task").unwrap().flatten();
     let start = Instant::now();
-    while cancels_slowly() && tasks().any(is_abort) && start.elapsed() < LONG_DEADLINE {
+    while tasks().any(is_abort) && start.elapsed() < limit {
         pause(50);
     }
 }
